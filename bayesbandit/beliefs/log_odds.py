@@ -1,0 +1,99 @@
+"""Tails of the log-odds of a Beta(a, b) variable, measured as an offset from its mode ln(a / b).
+
+Beta, Gamma and Student-t quantiles and the KL-UCB index all come down to these. JAX's `betainc` is
+slow in a loop, and in float32 it is far off once shapes pass a few thousand.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import gammaln, ndtri
+from jax.typing import ArrayLike
+
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
+_DEPTH = 13.0  # the quadrature stops where the density has fallen by this many e-folds
+_TOLERANCE, _MOST_STEPS = 3e-3, 40  # Newton's error is the square of its last step
+
+
+def deviance(a: Array, b: Array, offset: Array) -> tuple[Array, Array]:
+    """The fall in log density from the mode, and its slope.
+
+    It is also (a + b) KL(p, x), for p = a / (a + b) and x the probability at this offset.
+    """
+    total = a + b
+    p, q = a / total, b / total
+    excess = jnp.maximum(jnp.maximum(-p * offset, q * offset) - 60, 0)  # keeps exp finite
+    down, up = _exp_remainder(-p * offset - excess), _exp_remainder(q * offset - excess)
+    mixture = q * down + p * up - excess
+    return total * (excess + jnp.log1p(mixture)), a * q * ((up - down + offset) / (1 + mixture))
+
+
+def crossing(a: Array, b: Array, depth: ArrayLike, steps: int = 4) -> Array:
+    """The positive offset whose deviance is `depth`, approached from above by Newton's method."""
+    total = a + b
+    p, q, rate = a / total, b / total, depth / total
+    # Two upper bounds: a Bernstein bound on the probability, and the deviance's asymptote.
+    rise = q * rate + jnp.sqrt(q * rate) * jnp.sqrt(q * rate + 2 * p)
+    near = jnp.log1p(rise / p) - jnp.log1p(-jnp.minimum(rise / q, 1))
+    offset = jnp.minimum(near, (rate + jnp.log1p(b / a)) / q)
+    for _ in range(steps):
+        fall, slope = deviance(a, b, offset)
+        offset = offset - jnp.where(slope > 0, (fall - depth) / slope, 0)
+    return offset
+
+
+def upper_offset(a: Array, b: Array, tail: ArrayLike) -> Array:
+    """The offset that is exceeded with probability `tail`."""
+    a, b, tail = jnp.broadcast_arrays(a, b, jnp.asarray(tail, float))
+    above, below = jnp.log(tail), jnp.log1p(-tail)
+    log_peak = (
+        0.5 * jnp.log(a * (b / (a + b)) / (2 * np.pi))
+        + _stirling(a + b)
+        - _stirling(a)
+        - _stirling(b)
+    )
+    # Chernoff's bounds bracket the answer, and a normal approximation starts the search.
+    lowest, highest = -crossing(b, a, -below, 1), crossing(a, b, -above, 1)
+    z = -ndtri(tail)
+    start = jnp.sign(z) * crossing(*_facing(z > 0, a, b), z**2 / 2, 2) + (1 / b - 1 / a) / 3
+
+    def step(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        offset, _, steps = state
+        right = offset > 0
+        fall, width = _tail(*_facing(right, a, b), jnp.abs(offset))
+        error = log_peak - fall + jnp.log(width) - jnp.where(right, above, below)
+        offset = offset + jnp.where(right, error, -error) * width
+        return jnp.clip(offset, lowest, highest), jnp.abs(error).max(), steps + 1
+
+    # The log of a tail is concave, so Newton's method converges from either side.
+    initial = (jnp.clip(start, lowest, highest), jnp.asarray(jnp.inf, a.dtype), 0)
+    return lax.while_loop(lambda s: (s[1] > _TOLERANCE) & (s[2] < _MOST_STEPS), step, initial)[0]
+
+
+def _facing(right: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """The left tail is the right tail with the shapes swapped."""
+    return jnp.where(right, a, b), jnp.where(right, b, a)
+
+
+def _tail(a: Array, b: Array, offset: Array) -> tuple[Array, Array]:
+    """The deviance at a positive offset, and the mass beyond it over the density there."""
+    fall, _ = deviance(a, b, offset)
+    span = crossing(a, b, fall + _DEPTH, 1) - offset
+    # Squaring crowds the nodes at the start, where tiny shapes have a sharp bend.
+    root = ((_NODES + 1) / 2).reshape(-1, *[1] * a.ndim)
+    falls, _ = deviance(a, b, offset + span * root**2)
+    return fall, span * (_WEIGHTS.reshape(root.shape) * root * jnp.exp(fall - falls)).sum(axis=0)
+
+
+def _exp_remainder(x: Array) -> Array:
+    """exp(x) - 1 - x, without cancellation near 0."""
+    series = x / 9
+    for order in range(8, 2, -1):
+        series = (1 + series) * x * (1 / order)
+    return jnp.where(jnp.abs(x) < 0.5, (1 + series) * x * x * 0.5, jnp.exp(x) - 1 - x)
+
+
+def _stirling(x: Array) -> Array:
+    """The error of Stirling's formula for ln Gamma(x)."""
+    direct = gammaln(x) - (x - 0.5) * jnp.log(x) + x - 0.5 * np.log(2 * np.pi)
+    return jnp.where(x < 5, direct, (1 / 12 - (1 / 360 - 1 / 1260 / x / x) / x / x) / x)

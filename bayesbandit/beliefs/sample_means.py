@@ -1,0 +1,62 @@
+"""Counts and sums of rewards, and the belief that needs nothing more."""
+
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bayesbandit import random
+from bayesbandit.beliefs import marginals
+from bayesbandit.core import Belief, Context, Problem, Rows
+
+
+class Tally(NamedTuple):
+    """Each arm's number of rewards and their sum.
+
+    Both are floats. A simulation turns to float64 before float32 would stop counting exactly.
+    """
+
+    count: Any
+    total: Any
+
+    @classmethod
+    def empty(cls, arms: int) -> "Tally":
+        return cls(np.zeros(arms), np.zeros(arms))
+
+    def add(self, rows: Rows) -> "Tally":
+        arms = self.count.size
+        return Tally(
+            self.count + rows.sum_by_arm(1.0, arms), self.total + rows.sum_by_arm(rows.reward, arms)
+        )
+
+    @property
+    def mean(self) -> Array:
+        """The sample means, and 0 for arms without data."""
+        return self.total / jnp.maximum(self.count, 1)
+
+
+class SampleMeans(Belief):
+    """Each arm's sample mean, with standard error `scale / sqrt(n)`.
+
+    An arm without data has mean plus infinity, so that it is tried first.
+    """
+
+    scale: float = 1.0
+    tally: Tally = Tally(None, None)
+
+    def prepare(self, problem: Problem) -> Self:
+        problem.require_one_reward("A policy that uses sample means")
+        return self.replace(tally=Tally.empty(problem.arms))
+
+    def update(self, key: Array, rows: Rows) -> Self:
+        return self.replace(tally=self.tally.add(rows))
+
+    def sample(self, key: Array, context: Context) -> Array:
+        arms = self.marginals(context)
+        return arms.loc + arms.scale * random.normal(key, arms.loc.shape)
+
+    def marginals(self, context: Context) -> marginals.Normal:
+        count = self.tally.count
+        mean = jnp.where(count > 0, self.tally.mean, jnp.inf)
+        return marginals.Normal(mean, self.scale / jnp.sqrt(jnp.maximum(count, 1)))

@@ -1,0 +1,139 @@
+"""Checks on users' arguments. Each error names the argument and says what it should be."""
+
+import difflib
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+import psutil
+
+MOST_ARMS = 1_000_000
+
+Labels = tuple[Hashable, ...]
+
+
+def count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    """A whole number. `1e6` counts as one."""
+    if hasattr(value, "item") and np.ndim(value) == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, but it is {value!r}.")
+    if value % 1 != 0 or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, but it is {value}.")
+    if most is not None and value > most:
+        raise ValueError(f"{name} must be at most {most:,}, but it is {value:,}.")
+    return int(value)  # type: ignore[call-overload]
+
+
+def array(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    least: float = -np.inf,
+    most: float = np.inf,
+) -> np.ndarray:
+    """A float64 copy of finite numbers within the given limits."""
+    try:
+        given = np.asarray(value)
+        if given.dtype.kind in "cmM" or value is None:
+            raise TypeError
+        result = given.astype(np.float64)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be a number or a rectangular array of numbers, but it is {brief(value)}."
+        ) from None
+    wanted, good = "finite", np.isfinite(result)
+    if good.all():
+        good = (result >= least) & (result <= most)
+        wanted = f"at least {least:g}" if most == np.inf else f"between {least:g} and {most:g}"
+    if good.all() and above is not None:
+        wanted, good = f"above {above:g}", result > above
+    if not good.all():
+        where = tuple(np.argwhere(~good)[0].tolist())
+        entry = f"{name}{list(where)}" if where else "it"
+        raise ValueError(f"{name} must be {wanted}, but {entry} is {result[where]:g}.")
+    return result
+
+
+def number(name: str, value: Any, **limits: float) -> float:
+    """One finite number, within the limits that `array` takes."""
+    result = array(name, value, **limits)
+    if result.ndim:
+        raise ValueError(f"{name} must be one number, but it has shape {result.shape}.")
+    return float(result)
+
+
+def labels(arms: Any) -> Labels:
+    """Arm labels, from a count or from distinct labels."""
+    if isinstance(arms, str | bytes | Set):
+        raise TypeError(f"arms must be a count or a list of labels, but it is {brief(arms)}.")
+    if not isinstance(arms, Iterable) or getattr(arms, "ndim", 1) == 0:
+        return tuple(range(count("arms", arms, most=MOST_ARMS)))
+    if hasattr(arms, "__len__"):
+        count("the number of arms", len(arms), most=MOST_ARMS)  # type: ignore[arg-type]
+    result = tuple(arms.tolist() if hasattr(arms, "tolist") else arms)
+    count("the number of arms", len(result), most=MOST_ARMS)
+    seen = set()
+    for label in result:
+        if not isinstance(label, Hashable) or label is None or (label != label) is not False:
+            raise ValueError(f"arms must be strings or numbers, but one label is {label!r}.")
+        if label in seen:
+            raise ValueError(f"arms must be distinct, but {label!r} appears twice.")
+        seen.add(label)
+    return result
+
+
+def is_named(arms: Labels) -> bool:
+    """Whether the labels say more than 0, 1, 2, and so on."""
+    return arms != tuple(range(len(arms)))
+
+
+def by_label(value: Any) -> Mapping[Hashable, Any] | None:
+    """A dict or a pandas Series with a labelled index, as a mapping; otherwise None."""
+    if isinstance(value, Mapping):
+        return value
+    if hasattr(value, "index") and hasattr(value, "items") and value.ndim == 1:
+        index = labels(value.index)
+        return dict(value.items()) if any(isinstance(label, str) for label in index) else None
+    return None
+
+
+def suggestion(wrong: Any, known: Iterable[Any]) -> str:
+    """A sentence that offers the nearest known name, or else lists some."""
+    names = {str(name).casefold(): name for name in known}
+    close = difflib.get_close_matches(str(wrong).casefold().strip(), names, n=1)
+    return (
+        f"Did you mean {names[close[0]]!r}?" if close else f"Use one of {brief([*names.values()])}."
+    )
+
+
+def brief(value: Any) -> str:
+    """A repr short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def memory(what: str, size: float, fix: str) -> None:
+    """Refuse work of `size` bytes that the machine cannot hold."""
+    limit = 0.75 * psutil.virtual_memory().total
+    if size > limit:
+        raise MemoryError(
+            f"{what} would need {size / 1e9:,.1f} GB, and this machine can spare "
+            f"{limit / 1e9:.1f} GB. {fix}"
+        )
+
+
+def in_arm_order(name: str, values: Mapping[Hashable, Any], arms: Labels) -> list[Any]:
+    """The values of a mapping that has exactly the arms as keys."""
+    known = set(arms)
+    for label in values:
+        if label not in known:
+            raise ValueError(
+                f"{name} names {label!r}, which is not an arm. {suggestion(label, arms)}"
+            )
+    for label in arms:
+        if label not in values:
+            raise ValueError(f"{name} has no entry for arm {label!r}. Give one for every arm.")
+    return [values[label] for label in arms]

@@ -1,0 +1,27 @@
+"""The records and the four interfaces that everything else is built from."""
+
+from bayesbandit.core.interfaces import (
+    Belief,
+    Component,
+    Environment,
+    Marginals,
+    Policy,
+    Problem,
+    Space,
+)
+from bayesbandit.core.records import Context, Decision, Rows
+from bayesbandit.core.support import Support
+
+__all__ = [
+    "Belief",
+    "Component",
+    "Context",
+    "Decision",
+    "Environment",
+    "Marginals",
+    "Policy",
+    "Problem",
+    "Rows",
+    "Space",
+    "Support",
+]

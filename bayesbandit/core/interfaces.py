@@ -1,0 +1,217 @@
+"""The interfaces. A policy scores arms from a belief, a space turns scores into an action, an
+environment answers with rows, and rows update the belief.
+
+All are immutable pytrees, written for one replicate. Their numbers are array leaves, so new values
+compile nothing. Methods that take a `key` are traced by JAX; the others run once, in Python.
+"""
+
+import copy
+import dataclasses
+import math
+from abc import abstractmethod
+from typing import Any, Self
+
+import equinox as eqx
+from jax import Array
+from jax.typing import ArrayLike
+
+from bayesbandit import checks
+from bayesbandit.core.records import Context, Decision, Rows
+from bayesbandit.core.support import Support
+
+
+class Component(eqx.Module):
+    """A frozen dataclass that is a pytree."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        names = {field.name for field in dataclasses.fields(self)}
+        result = copy.copy(self)
+        for name, value in changes.items():
+            if name not in names:
+                raise TypeError(
+                    f"{type(self).__name__} has no field {name!r}. {checks.suggestion(name, names)}"
+                )
+            object.__setattr__(result, name, value)
+        return result
+
+
+class Space(Component):
+    """The actions that are allowed: each fills M slots with arms."""
+
+    arms: eqx.AbstractVar[int]
+    slots: eqx.AbstractVar[int]
+    ordinal: eqx.AbstractClassVar[bool]
+    """Whether the best action depends only on the order of the scores."""
+
+    @abstractmethod
+    def prepare(self, arms: int) -> "Space":
+        """This space over `arms` arms, or an error if it cannot be."""
+
+    @abstractmethod
+    def best(self, key: Array, scores: Array) -> Array:
+        """The arms `[M]` with the largest total of `scores[K]`, with ties broken at random.
+
+        A NaN score gives arm -1, which stops a simulation with an error.
+        """
+
+    @abstractmethod
+    def random(self, key: Array) -> Array:
+        """The arms `[M]` of a random action."""
+
+    def best_probs(self, scores: Array) -> Array | None:
+        """The probabilities `[K]` behind `best`, where an action is a single arm."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What a policy may know before the first round.
+
+    Attributes
+    ----------
+    labels
+        The arms' labels.
+    space
+        The actions allowed, prepared for these arms.
+    rewards
+        The values that a reward can take; by site name if a reward has several parts.
+    signal_to_noise
+        The largest ratio of a mean reward to its standard deviation, or 0 for small whole numbers,
+        whose sums are exact. It decides whether float32 is precise enough.
+    x_shape
+        The shape of one arm's features, or None if there are none.
+    horizon
+        The number of rounds, if known.
+    """
+
+    labels: checks.Labels
+    space: Space
+    rewards: Support | dict[str, Support] = dataclasses.field(default_factory=Support)
+    signal_to_noise: float = math.inf
+    x_shape: tuple[int, ...] | None = None
+    horizon: int | None = None
+
+    @property
+    def arms(self) -> int:
+        """The number of arms."""
+        return len(self.labels)
+
+    def require_one_reward(self, who: str) -> Support:
+        """The rewards' support, or an error if a reward has several parts."""
+        if isinstance(self.rewards, dict):
+            raise ValueError(
+                f"{who} needs one number as the reward, but the environment gives "
+                f"{list(self.rewards)}. Use a policy with a model that observes those sites."
+            )
+        return self.rewards
+
+    def require_rewards(self, allowed: Support, who: str, fix: str) -> None:
+        """Raise unless every possible reward is `allowed`."""
+        if not allowed.covers(self.require_one_reward(who)):
+            raise ValueError(
+                f"{who} needs rewards that are {allowed}, but the environment's can be "
+                f"{self.rewards}. {fix}"
+            )
+
+
+class Marginals(Component):
+    """The distribution of each arm's expected reward, one arm at a time."""
+
+    @abstractmethod
+    def mean(self) -> Array:
+        """The means `[K]`."""
+
+    @abstractmethod
+    def sd(self) -> Array:
+        """The standard deviations `[K]`."""
+
+    @abstractmethod
+    def upper(self, tail: ArrayLike) -> Array:
+        """The values `[K]` that are exceeded with probability `tail`."""
+
+    def upper_order(self, tail: ArrayLike) -> Array:
+        """An increasing function of `upper`, for families whose quantiles round into ties."""
+        return self.upper(tail)
+
+
+class Belief(Component):
+    """What is known about the arms' expected rewards."""
+
+    def prepare(self, problem: Problem) -> "Belief":
+        """Check the problem and size the state for it."""
+        return self
+
+    def reset(self, key: Array) -> Self:
+        """Draw whatever differs between replicates at the start."""
+        return self
+
+    @abstractmethod
+    def update(self, key: Array, rows: Rows) -> Self:
+        """Learn from a batch of rows."""
+
+    @abstractmethod
+    def sample(self, key: Array, context: Context) -> Array:
+        """One joint draw of the expected rewards `[K]`."""
+
+    def sample_order(self, key: Array, context: Context) -> Array:
+        """An increasing function of `sample`, for families whose draws round into ties."""
+        return self.sample(key, context)
+
+    @abstractmethod
+    def marginals(self, context: Context) -> Marginals:
+        """Each arm's distribution on its own."""
+
+
+class Policy(Component):
+    """A rule for choosing arms."""
+
+    def prepare(self, problem: Problem) -> Self:
+        """Check the problem and size the state for it."""
+        return self
+
+    def reset(self, key: Array) -> Self:
+        """Draw whatever differs between replicates at the start."""
+        return self
+
+    @abstractmethod
+    def act(self, key: Array, context: Context, space: Space) -> Decision:
+        """Choose the arms for one round."""
+
+    def update(self, key: Array, rows: Rows) -> Self:
+        """Learn from a batch of rows."""
+        return self
+
+
+class Environment(Component):
+    """The world that a policy plays against."""
+
+    @abstractmethod
+    def problem(self) -> Problem:
+        """What policies may know."""
+
+    def prepare(self, replicates: int) -> Self:
+        """Check the number of replicates, and drop what only `problem` needed."""
+        return self
+
+    def reset(self, key: Array, replicate: Array) -> Self:
+        """Draw, or look up, one replicate's instance."""
+        return self
+
+    def features(self, key: Array, round: Array) -> Array | None:
+        """Each arm's features `[K, ...]` in this round, if there are any."""
+        return None
+
+    @abstractmethod
+    def step(
+        self, key: Array, context: Context, decision: Decision
+    ) -> tuple[Self, Rows, dict[str, Array]]:
+        """Answer a decision with the next state, the rows seen, and the round's metrics.
+
+        Metrics are single numbers, which are summed over rounds. They must include `"regret"`, and
+        may include `"best"`: whether the action was optimal.
+        """
+
+    def lai_robbins(self) -> float | None:
+        """The constant C in the asymptotic lower bound C ln t on regret, where it is known."""
+        return None

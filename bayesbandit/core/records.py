@@ -1,0 +1,78 @@
+"""What policies and environments pass to each other: K arms, M slots in an action, N rows."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+_DENSE_CELLS = 4096
+
+
+class Context(NamedTuple):
+    """What a policy may see before it acts.
+
+    Attributes
+    ----------
+    round
+        The number of earlier rounds, so 0 at first.
+    x
+        Each arm's features `[K, ...]`, or None. Features of the round are repeated for every arm.
+    """
+
+    round: Array
+    x: Array | None = None
+
+
+class Decision(NamedTuple):
+    """The arms to pull `[M]` and, where known, the probabilities `[K]` they were drawn with."""
+
+    arm: Array
+    probs: Array | None = None
+
+
+class Rows(NamedTuple):
+    """Observations. A row that is not `valid` is padding, and must change nothing.
+
+    Attributes
+    ----------
+    arm, reward, valid
+        Each `[N]`.
+    x
+        The pulled arm's features `[N, ...]`, or None.
+    probs
+        The probabilities `[N, K]` of the decision behind each row, or None.
+    """
+
+    arm: Array
+    reward: Any
+    valid: Array
+    x: Array | None = None
+    probs: Array | None = None
+
+    @classmethod
+    def answering(cls, context: Context, decision: Decision, reward: Any) -> "Rows":
+        """One row for each of a decision's arms, given their rewards `[M]`."""
+        arm, probs = decision
+        return cls(
+            arm,
+            reward,
+            valid=jnp.ones(arm.shape, bool),
+            x=None if context.x is None else context.x[arm],
+            probs=None if probs is None else jnp.broadcast_to(probs, (*arm.shape, probs.size)),
+        )
+
+    def sum_by_arm(self, values: ArrayLike, arms: int) -> Array:
+        """Sum `values` (`[N]`, or one number) over each arm's valid rows, giving `[K]`."""
+        values = jnp.broadcast_to(jnp.asarray(values), self.arm.shape)
+        zero = jnp.zeros((), values.dtype)
+        if self.arm.size > 1 and self.arm.size * arms > _DENSE_CELLS:
+            return (
+                jnp.zeros(arms, values.dtype)
+                .at[self.arm]
+                .add(jnp.where(self.valid, values, zero), mode="drop", wrap_negative_indices=False)
+            )
+        # Comparing with every arm vectorises, and scattering does not.
+        pulled = jnp.where(self.valid, self.arm, -1)[:, None] == jnp.arange(arms, dtype="int32")
+        cells = jnp.where(pulled, values[:, None], zero)
+        return cells[0] if self.arm.size == 1 else cells.sum(axis=0, dtype=values.dtype)

@@ -1,0 +1,136 @@
+"""A NumPyro model as the world."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bayesbandit import checks, threefry
+from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space, Support
+from bayesbandit.envs.stationary import best_means, prepared_space, regret_metrics
+from bayesbandit.tracing import CheckedProgram, Latents, ModelError, Program
+
+_PROBES = 256
+_SMALL_INTEGER = 100
+
+
+class Generative(Environment):
+    """Rewards drawn from a model, whose latents are given or drawn anew for each replicate.
+
+    Make one with `Model.environment`.
+    """
+
+    program: Program
+    latents: Latents
+    space: Space
+    means: Any
+    best: Any
+    description: Problem | None = eqx.field(static=True)
+
+    def __init__(
+        self, checked: CheckedProgram, labels: checks.Labels, truth: Any, space: Space | None
+    ) -> None:
+        self.program, supports = checked.program, checked.supports
+        self.latents = _checked_truth(self.program, {} if truth is None else truth)
+        if self.program.factors and len(self.latents) < len(self.program.latents):
+            raise ModelError(
+                f"Site {self.program.factors[0]!r} adds a factor to the prior of {self.program.source.name}"
+                ", so its latents cannot be drawn. Give them all: model.environment(truth={...})."
+            )
+        self.space, self.means, self.best = prepared_space(space, len(labels)), None, None
+        ratio = self._signal_to_noise(list(supports.values()))
+        self.description = Problem(labels, self.space, self.program.from_sites(supports), ratio)
+
+    def problem(self) -> Problem:
+        assert self.description is not None
+        return self.description
+
+    def prepare(self, replicates: int) -> Self:
+        for site in self.program.latents:
+            given = self.latents.get(site.name)
+            if given is not None and given.shape != site.shape and len(given) != replicates:
+                raise ValueError(
+                    f"truth[{site.name!r}] has {len(given)} rows, one for each replicate, but "
+                    f"replicates is {replicates}. Pass replicates={len(given)}."
+                )
+        return self.replace(description=None)
+
+    def reset(self, key: Array, replicate: Array) -> Self:
+        latents = _instance(self.program, self.latents, key, replicate)
+        means = self.program.expected_reward(latents)
+        return self.replace(latents=latents, means=means, best=best_means(means, self.space))
+
+    def step(
+        self, key: Array, context: Context, decision: Decision
+    ) -> tuple[Self, Rows, dict[str, Array]]:
+        reward = self.program.sample_reward(key, self.latents, decision.arm)
+        rows = Rows.answering(context, decision, reward)
+        return self, rows, regret_metrics(self.means, decision.arm, self.best)
+
+    def _signal_to_noise(self, supports: list[Support]) -> float:
+        if all(s.integer and max(-s.low, s.high) <= _SMALL_INTEGER for s in supports):
+            return 0.0
+        if any(support.values is not None for support in supports):
+            return np.inf  # sums of a few fractions round the same way each time
+        with jax.enable_x64(True):
+            ratio = float(_largest_ratio(self.program, self.latents))
+        return np.inf if np.isnan(ratio) else ratio
+
+
+def _instance(program: Program, truth: Latents, key: Array, replicate: Array) -> Latents:
+    shapes = {site.name: site.shape for site in program.latents}
+    given = {
+        name: value if value.shape == shapes[name] else value[replicate % len(value)]
+        for name, value in jax.tree.map(jnp.asarray, truth).items()
+    }
+    return program.sample_prior(key, given)
+
+
+@jax.jit
+def _largest_ratio(program: Program, truth: Latents) -> Array:
+    def ratio(replicate: Array) -> Array:
+        key = jax.random.fold_in(threefry.seed_key(0), replicate)
+        latents = _instance(program, truth, key, replicate)
+        return program.signal_to_noise(latents, program.blank_rows(program.arms)[1])
+
+    return jax.lax.map(ratio, jnp.arange(max(1, min(_PROBES, 100_000 // program.arms)))).max()
+
+
+def _checked_truth(program: Program, truth: Any) -> Latents:
+    if not isinstance(truth, Mapping):
+        raise TypeError(f"truth must be a dict by site name, but it is {checks.brief(truth)}.")
+    sites, latents = {site.name: site for site in program.latents}, {}
+    for name, value in truth.items():
+        if name not in sites:
+            raise ValueError(
+                f"truth names {name!r}, which is not a latent site. {checks.suggestion(name, sites)}"
+            )
+        array = checks.array(f"truth[{name!r}]", value)
+        if sites[name].shape not in (array.shape, array.shape[1:]) or array.size == 0:
+            raise ValueError(
+                f"truth[{name!r}] must have the site's shape, {sites[name].shape}, or one such row "
+                f"for each replicate, but it has shape {array.shape}."
+            )
+        whole = sites[name].discrete and (array % 1 == 0).all()
+        latents[name] = array.astype(np.int32) if whole else array
+    if latents:
+        with jax.enable_x64(True):
+            for name, possible in _possible(program, latents).items():
+                if not possible:
+                    raise ValueError(
+                        f"truth[{name!r}] holds a value that its prior rules out. Give values within "
+                        "the site's support."
+                    )
+    return latents  # type: ignore[return-value]
+
+
+@jax.jit
+def _possible(program: Program, truth: Latents) -> dict[str, Array]:
+    shapes = {site.name: site.shape for site in program.latents}
+    shared = {name: value for name, value in truth.items() if value.shape == shapes[name]}
+    sites = program.sites(shared, *program.blank_rows(1))
+    return {name: jnp.all(sites[name]["fn"].support(value)) for name, value in truth.items()}

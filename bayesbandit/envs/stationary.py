@@ -1,0 +1,157 @@
+"""Arms with fixed mean rewards."""
+
+from abc import abstractmethod
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from bayesbandit import checks, planning, random, threefry
+from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space, Support
+from bayesbandit.spaces import TopK
+
+
+def best_means(means: Array, space: Space) -> Array:
+    """The expected rewards `[M]` of the best action's arms, in rising order."""
+    if space.slots == 1:
+        return means.max(keepdims=True)
+    return jnp.sort(means[space.best(threefry.seed_key(0), means)])
+
+
+def regret_metrics(means: Array, arm: Array, best: Array | None = None) -> dict[str, Array]:
+    """A round's pseudo-regret, and whether its action was optimal.
+
+    Parameters
+    ----------
+    means
+        The expected rewards `[K]`.
+    arm
+        The arms pulled `[M]`.
+    best
+        What `best_means` gives. The default is the best single arm.
+    """
+    best = means.max(keepdims=True) if best is None else best
+    # Subtracting slot by slot gives exactly 0 for an action as good as the best.
+    regret = best[0] - means[arm[0]] if arm.size == 1 else (best - jnp.sort(means[arm])).sum()
+    return {"regret": regret, "best": regret <= 0}
+
+
+def prepared_space(space: Space | None, arms: int) -> Space:
+    if not isinstance(space, Space | None):
+        raise TypeError(f"space must be a Space, such as spaces.TopK(2), but it is {space!r}.")
+    return (TopK(1) if space is None else space).prepare(arms)
+
+
+class _Stationary(Environment):
+    means: Any
+    space: Space
+    best: Any
+    labels: checks.Labels = eqx.field(static=True)
+
+    def _set_means(self, means: Any, arms: Any, space: Space | None, **limits: float) -> None:
+        if (named := checks.by_label(means)) is not None:
+            arms = list(named) if arms is None else arms
+            means = checks.in_arm_order("means", named, checks.labels(arms))
+        elif arms is None:
+            arms = getattr(means, "columns", None)
+        self.means = checks.array("means", means, **limits)
+        if self.means.ndim not in (1, 2) or self.means.size == 0:
+            raise ValueError(
+                "means must have shape [arms] or [replicates, arms], with at least one arm, but it "
+                f"has shape {self.means.shape}."
+            )
+        self.labels = checks.labels(self.means.shape[-1] if arms is None else arms)
+        if len(self.labels) != self.means.shape[-1]:
+            raise ValueError(
+                f"arms has {len(self.labels)} labels, but means has {self.means.shape[-1]} arms."
+            )
+        self.space, self.best = prepared_space(space, len(self.labels)), None
+
+    @abstractmethod
+    def _reward(self, key: Array, arm: Array) -> Array: ...
+
+    def prepare(self, replicates: int) -> Self:
+        if self.means.ndim == 2 and len(self.means) != replicates:
+            raise ValueError(
+                f"means has {len(self.means)} rows, one for each replicate, but replicates is "
+                f"{replicates}. Pass replicates={len(self.means)}, or repeat the rows with np.repeat."
+            )
+        return self.replace(labels=())
+
+    def reset(self, key: Array, replicate: Array) -> Self:
+        means = _of_replicate(self.means, replicate)
+        return self.replace(means=means, best=best_means(means, self.space))
+
+    def step(
+        self, key: Array, context: Context, decision: Decision
+    ) -> tuple[Self, Rows, dict[str, Array]]:
+        rows = Rows.answering(context, decision, self._reward(key, decision.arm))
+        return self, rows, regret_metrics(self.means, decision.arm, self.best)
+
+
+def _of_replicate(values: Any, replicate: Array) -> Array:
+    return jnp.asarray(values)[replicate] if values.ndim == 2 else jnp.asarray(values)
+
+
+class Bernoulli(_Stationary):
+    """Rewards of 0 or 1.
+
+    Parameters
+    ----------
+    means
+        `[K]`, or a dict by label, or `[replicates, K]` for one instance each.
+    arms
+        Labels for the arms.
+    space
+        The actions allowed. With `TopK(m)`, each of the m arms pulled shows its own reward.
+    """
+
+    def __init__(self, means: Any, *, arms: Any = None, space: Space | None = None) -> None:
+        self._set_means(means, arms, space, least=0, most=1)
+
+    def problem(self) -> Problem:
+        return Problem(self.labels, self.space, Support(0, 1, integer=True), signal_to_noise=0)
+
+    def lai_robbins(self) -> float | None:
+        return float(np.mean(planning.lai_robbins(self.means))) if self.space.slots == 1 else None
+
+    def _reward(self, key: Array, arm: Array) -> Array:
+        return (random.uniform(key, arm.shape) < self.means[arm]).astype(float)
+
+
+class Gaussian(_Stationary):
+    """Normal rewards. `sd` is one number, or one for each mean; the rest is as for `Bernoulli`."""
+
+    sd: Any
+
+    def __init__(
+        self, means: Any, sd: ArrayLike = 1.0, *, arms: Any = None, space: Space | None = None
+    ) -> None:
+        self._set_means(means, arms, space)
+        if (named := checks.by_label(sd)) is not None:
+            sd = checks.in_arm_order("sd", named, self.labels)
+        self.sd = checks.array("sd", sd, least=0)
+        if self.sd.shape not in ((), self.means.shape[-1:], self.means.shape):
+            raise ValueError(
+                f"sd must be one number or one for each arm, but it has shape {self.sd.shape} and "
+                f"means has shape {self.means.shape}."
+            )
+
+    def problem(self) -> Problem:
+        ratio = np.abs(self.means).max() / self.sd.min() if self.sd.min() > 0 else np.inf
+        return Problem(self.labels, self.space, signal_to_noise=float(ratio))
+
+    def lai_robbins(self) -> float | None:
+        if self.space.slots > 1:
+            return None
+        return float(np.mean(planning.lai_robbins(self.means, self.sd)))
+
+    def reset(self, key: Array, replicate: Array) -> Self:
+        return super().reset(key, replicate).replace(sd=_of_replicate(self.sd, replicate))
+
+    def _reward(self, key: Array, arm: Array) -> Array:
+        sd = self.sd[arm] if self.sd.ndim else self.sd
+        return self.means[arm] + sd * random.normal(key, arm.shape)

@@ -1,0 +1,11 @@
+"""A `vmap` that keeps the mapped axis last.
+
+XLA vectorises CPU code along an array's last axis. `jax.vmap` puts the mapped axis first, which
+leaves the last to a handful of arms, and is several times slower for it. Here code is still written
+for one replicate or particle, and each runs in its own SIMD lane.
+"""
+
+from bayesbandit.lanes.compiling import jit
+from bayesbandit.lanes.mapping import Lanes, is_lanes, one_lane, spread, vmap
+
+__all__ = ["Lanes", "is_lanes", "jit", "one_lane", "spread", "vmap"]

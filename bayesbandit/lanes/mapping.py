@@ -1,0 +1,222 @@
+"""Evaluate a traced function over many lanes at once, one operation at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bayesbandit.lanes.graph import ELEMENTWISE, flatten
+
+
+class Lanes(NamedTuple):
+    """An array with one value for each lane, along its last axis. Other arrays are shared."""
+
+    data: Any
+
+
+def is_lanes(value: Any) -> bool:
+    return isinstance(value, Lanes)
+
+
+def spread(value: Any, lanes: int) -> Lanes:
+    """Give each lane its own copy of a shared value."""
+    if is_lanes(value):
+        return value
+    return Lanes(lax.broadcast_in_dim(value, (*jnp.shape(value), lanes), range(jnp.ndim(value))))
+
+
+def one_lane(tree: Any) -> Any:
+    """The shapes and types that one lane sees."""
+
+    def seen(leaf: Any) -> jax.ShapeDtypeStruct:
+        aval = jax.typeof(leaf.data if is_lanes(leaf) else leaf)
+        shape = aval.shape[:-1] if is_lanes(leaf) else aval.shape
+        return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+
+    return jax.tree.map(seen, tree, is_leaf=is_lanes)
+
+
+def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Map `function` over the `Lanes` among its arguments. Results that vary are `Lanes` too.
+
+    Custom derivative rules do not survive, so take gradients inside `function`.
+
+    Examples
+    --------
+    >>> vmap(jnp.dot)(Lanes(jnp.array([[1, 2, 3], [4, 5, 6]])), jnp.array([1, 10])).data.tolist()
+    [41, 52, 63]
+    """
+
+    def mapped(*arguments: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*one_lane(arguments))
+        results = _evaluate(closed, jax.tree.leaves(arguments, is_leaf=is_lanes))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return mapped
+
+
+def _evaluate(closed: Any, arguments: Sequence[Any]) -> list[Any]:
+    graph = flatten(closed)
+    known = dict(zip(graph.inputs, arguments, strict=True))
+    live = set(known)  # the rest are constants, which XLA should be free to fold
+    for equation, inputs, outputs in graph.operations:
+        if live.intersection(inputs):
+            live.update(outputs)
+        operands = [known.get(value, value.constant) for value in inputs]
+        name = equation.primitive.name
+        with equation.ctx.manager:
+            if name in _CONTROL_FLOW and not equation.effects:
+                results = _CONTROL_FLOW[name](equation, operands)
+            elif _count(operands) is None:
+                results = _bind(equation, *operands)
+            elif name in ELEMENTWISE:
+                results = _elementwise(equation, operands)
+            else:
+                results = _general(equation, operands)
+        for value, result in zip(outputs, results, strict=True):
+            stored = value.stored and value in live
+            known[value] = lax.optimization_barrier(result) if stored else result
+    return [known.get(value, value.constant) for value in graph.outputs]
+
+
+def _count(operands: Sequence[Any]) -> int | None:
+    """The number of lanes, if any operand has them."""
+    return next((value.data.shape[-1] for value in operands if is_lanes(value)), None)
+
+
+def _bind(equation: Any, *operands: Any) -> list[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _elementwise(equation: Any, operands: Sequence[Any]) -> list[Lanes]:
+    shape = (*equation.outvars[0].aval.shape, _count(operands))
+
+    def widened(operand: Any) -> Any:
+        data = operand.data if is_lanes(operand) else operand
+        if jnp.shape(data) == shape or (
+            jnp.ndim(data) == 0 and equation.primitive.name != "select_n"
+        ):
+            return data
+        axes = range(jnp.ndim(data) - is_lanes(operand))
+        return lax.broadcast_in_dim(data, shape, [*axes, *[len(shape) - 1] * is_lanes(operand)])
+
+    return [Lanes(*_bind(equation, *map(widened, operands)))]
+
+
+def _general(equation: Any, operands: Sequence[Any]) -> list[Lanes]:
+    """Leave the operation to `jax.vmap`. XLA cancels most of the transposes that this adds."""
+    mapped = jax.vmap(
+        lambda *arrays: _bind(equation, *arrays),
+        in_axes=[-1 if is_lanes(operand) else None for operand in operands],
+        out_axes=-1,
+    )
+    return [Lanes(data) for data in mapped(*(x.data if is_lanes(x) else x for x in operands))]
+
+
+def _varying(closed: Any, varies: Sequence[bool]) -> list[bool]:
+    """Which outputs depend on the inputs that vary."""
+    reached = {v for v, flag in zip(closed.jaxpr.invars, varies, strict=True) if flag}
+
+    def is_reached(atom: Any) -> bool:
+        return not hasattr(atom, "val") and atom in reached
+
+    for equation in closed.jaxpr.eqns:
+        if any(map(is_reached, equation.invars)):
+            reached.update(equation.outvars)
+    return [is_reached(atom) for atom in closed.jaxpr.outvars]
+
+
+def _carried(body: Any, before: list[Any], carry: list[Any], after: list[Any]) -> list[bool]:
+    """Which parts of a loop's carry vary at some point."""
+    varies = [is_lanes(value) for value in carry]
+    while True:
+        flags = [*map(is_lanes, before), *varies, *map(is_lanes, after)]
+        wider = [old or new for old, new in zip(varies, _varying(body, flags), strict=False)]
+        if wider == varies:
+            return varies
+        varies = wider
+
+
+def _spread_where(varies: Sequence[bool], values: Sequence[Any], lanes: Any) -> list[Any]:
+    return [spread(x, lanes) if flag else x for flag, x in zip(varies, values, strict=True)]
+
+
+def _select(chosen: Any, first: Sequence[Lanes], second: Sequence[Lanes]) -> list[Lanes]:
+    return [Lanes(jnp.where(chosen, a.data, b.data)) for a, b in zip(first, second, strict=True)]
+
+
+def _cond(equation: Any, operands: list[Any]) -> list[Any]:
+    index, *arguments = operands
+    branches, lanes = equation.params["branches"], _count(operands)
+    each = [_varying(branch, [*map(is_lanes, arguments)]) for branch in branches]
+    varies = [is_lanes(index) or any(flags) for flags in zip(*each, strict=True)]
+
+    def taking(branch: Any) -> Callable[[], list[Any]]:
+        return lambda: _spread_where(varies, _evaluate(branch, arguments), lanes)
+
+    if not is_lanes(index):
+        return lax.switch(index, [taking(branch) for branch in branches])
+    # A branch that no lane takes is skipped.
+    results = taking(branches[0])()
+    for number, branch in enumerate(branches[1:], 1):
+        chosen = index.data == number
+        results = lax.cond(
+            chosen.any(),
+            lambda old, run=taking(branch), chosen=chosen: _select(chosen, run(), old),
+            lambda old: old,
+            results,
+        )
+    return results
+
+
+def _while(equation: Any, operands: list[Any]) -> list[Any]:
+    params, lanes = equation.params, _count(operands)
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    test_constants, constants, carry = operands[:first], operands[first:second], operands[second:]
+    test, body = params["cond_jaxpr"], params["body_jaxpr"]
+    varies = _carried(body, constants, carry, [])
+    (uneven,) = _varying(test, [*map(is_lanes, test_constants), *varies])
+    varies = [flag or uneven for flag in varies]
+
+    def running(carry: list[Any]) -> Any:
+        (going,) = _evaluate(test, [*test_constants, *carry])
+        return spread(going, lanes).data if uneven else going  # type: ignore[arg-type]
+
+    def step(carry: list[Any]) -> list[Any]:
+        stepped = _spread_where(varies, _evaluate(body, [*constants, *carry]), lanes)
+        return _select(running(carry), stepped, carry) if uneven else stepped
+
+    return lax.while_loop(lambda c: jnp.any(running(c)), step, _spread_where(varies, carry, lanes))
+
+
+def _scan(equation: Any, operands: list[Any]) -> list[Any]:
+    params, lanes = equation.params, _count(operands)
+    body = params["jaxpr"]
+
+    # JAX versions record the layout differently, but scanned arrays always have one more axis.
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried = unscanned(equation.outvars, body.jaxpr.outvars)
+    fixed = unscanned(equation.invars, body.jaxpr.invars)
+    constants, carry, inputs = (
+        operands[: fixed - carried],
+        operands[fixed - carried : fixed],
+        operands[fixed:],
+    )
+    varies = _carried(body, constants, carry, inputs)
+
+    def step(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = _evaluate(body, [*constants, *carry, *inputs])
+        return _spread_where(varies, results[:carried], lanes), results[carried:]
+
+    settings = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, outputs = lax.scan(step, _spread_where(varies, carry, lanes), inputs, **settings)
+    return [*carry, *outputs]
+
+
+_CONTROL_FLOW = {"cond": _cond, "while": _while, "scan": _scan}

@@ -1,0 +1,188 @@
+"""The standard conjugate models, written as the NumPyro functions that a user would write.
+
+Each hyperparameter is one number, a list with one for each arm, or a dict by label. `arms` may be
+left out where the environment gives it.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+from bayesbandit import checks
+from bayesbandit.models.model import Model
+from bayesbandit.tracing import Source
+from bayesbandit.tracing.distributions import Valued
+
+_UNBOUNDED = ("mean", "values")
+
+
+class ReadyMade(Model):
+    """A model whose `params` are sized for the arms when those become known."""
+
+    def __init__(self, fn: Callable[..., Any], arms: Any, **params: Any) -> None:
+        self.fn, self.params, self._source = fn, {}, _shared_source(fn)
+        self.labels = None if arms is None else checks.labels(arms)
+        self._bindings = {}
+        for name, value in params.items():
+            limits: dict[str, Any] = {} if name in _UNBOUNDED else {"above": 0}
+            if (named := checks.by_label(value)) is None:
+                self.params[name] = checks.array(name, value, **limits)
+            else:
+                self.params[name] = {
+                    label: checks.array(f"{name}[{label!r}]", entry, **limits)
+                    for label, entry in named.items()
+                }
+        if self.labels is not None:
+            self._traced_params(self.labels)
+
+    def with_params(self, **changes: Any) -> Self:
+        return type(self)(**self.params | changes, arms=self.labels)  # type: ignore[call-arg]
+
+    def __repr__(self) -> str:
+        shown = {name: _plain(value) for name, value in self.params.items()}
+        if self.labels is not None:
+            shown["arms"] = list(self.labels) if checks.is_named(self.labels) else len(self.labels)
+        arguments = ", ".join(f"{name}={checks.brief(value)}" for name, value in shown.items())
+        return f"{type(self).__name__}({arguments})"
+
+    def _own_labels(self, purpose: str) -> checks.Labels:
+        if self.labels is None:
+            for name, value in self.params.items():
+                if isinstance(value, dict):
+                    return tuple(value)
+                if (shape := self._entry_shape(name)) is not None and value.ndim > len(shape):
+                    return checks.labels(len(value))
+        return super()._own_labels(purpose)
+
+    def _entry_shape(self, name: str) -> tuple[int, ...] | None:
+        """The shape of one arm's entry in a parameter, or None if arms share the parameter."""
+        return ()
+
+    def _traced_params(self, labels: checks.Labels) -> dict[str, Any]:
+        return {name: self._sized(name, labels) for name in self.params}
+
+    def _sized(self, name: str, labels: checks.Labels) -> np.ndarray:
+        value, entry = self.params[name], self._entry_shape(name)
+        if entry is None:
+            return value
+        if isinstance(value, dict):
+            # A problem with unnamed arms takes the entries in the order written.
+            positional = not checks.is_named(labels) and labels[0] not in value
+            entries = checks.in_arm_order(name, value, tuple(value) if positional else labels)
+            value = np.stack(np.broadcast_arrays(*entries, np.zeros(entry))[:-1])
+        if value.shape not in ((), entry, (len(labels), *entry)):
+            raise ValueError(
+                f"{name} must be one number, or have shape {(len(labels), *entry)} for "
+                f"{len(labels)} arms, but it has shape {value.shape}."
+            )
+        return np.broadcast_to(value, (len(labels), *entry)).copy()
+
+
+@cache
+def _shared_source(fn: Callable[..., Any]) -> Source:
+    return Source(fn, {})
+
+
+def _plain(value: Any) -> Any:
+    return {k: v.tolist() for k, v in value.items()} if isinstance(value, dict) else value.tolist()
+
+
+def beta_bernoulli(arm: Array, reward: Any = None, *, alpha: Array, beta: Array) -> None:
+    rate = numpyro.sample("rate", dist.Beta(alpha, beta))
+    numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
+
+
+class BetaBernoulli(ReadyMade):
+    """`rate ~ Beta(alpha, beta)` and `reward ~ Bernoulli(rate)`, for each arm."""
+
+    def __init__(self, alpha: Any = 1, beta: Any = 1, *, arms: Any = None) -> None:
+        super().__init__(beta_bernoulli, arms, alpha=alpha, beta=beta)
+
+
+def normal_normal(arm: Array, reward: Any = None, *, mean: Array, sd: Array, noise: Array) -> None:
+    mu = numpyro.sample("mu", dist.Normal(mean, sd))
+    numpyro.sample("reward", dist.Normal(mu[arm], noise[arm]), obs=reward)
+
+
+class NormalNormal(ReadyMade):
+    """`mu ~ Normal(mean, sd)` and `reward ~ Normal(mu, noise)`, for each arm."""
+
+    def __init__(self, mean: Any = 0, sd: Any = 1, noise: Any = 1, *, arms: Any = None) -> None:
+        super().__init__(normal_normal, arms, mean=mean, sd=sd, noise=noise)
+
+
+def normal_inverse_gamma(
+    arm: Array, reward: Any = None, *, mean: Array, kappa: Array, alpha: Array, beta: Array
+) -> None:
+    variance = numpyro.sample("variance", dist.InverseGamma(alpha, beta))
+    mu = numpyro.sample("mu", dist.Normal(mean, jnp.sqrt(variance / kappa)))
+    numpyro.sample("reward", dist.Normal(mu[arm], jnp.sqrt(variance[arm])), obs=reward)
+
+
+class NormalInverseGamma(ReadyMade):
+    """Normal rewards of unknown mean and variance, for each arm.
+
+    `variance ~ InverseGamma(alpha, beta)` and `mu ~ Normal(mean, sqrt(variance / kappa))`.
+    """
+
+    def __init__(
+        self, mean: Any = 0, kappa: Any = 1, alpha: Any = 1, beta: Any = 1, *, arms: Any = None
+    ) -> None:
+        super().__init__(normal_inverse_gamma, arms, mean=mean, kappa=kappa, alpha=alpha, beta=beta)
+
+
+def gamma_poisson(arm: Array, reward: Any = None, *, alpha: Array, beta: Array) -> None:
+    rate = numpyro.sample("rate", dist.Gamma(alpha, beta))
+    numpyro.sample("reward", dist.Poisson(rate[arm]), obs=reward)
+
+
+class GammaPoisson(ReadyMade):
+    """`rate ~ Gamma(shape alpha, rate beta)` and `reward ~ Poisson(rate)`, for each arm."""
+
+    def __init__(self, alpha: Any = 1, beta: Any = 1, *, arms: Any = None) -> None:
+        super().__init__(gamma_poisson, arms, alpha=alpha, beta=beta)
+
+
+def gamma_exponential(arm: Array, reward: Any = None, *, alpha: Array, beta: Array) -> None:
+    rate = numpyro.sample("rate", dist.Gamma(alpha, beta))
+    numpyro.sample("reward", dist.Exponential(rate[arm]), obs=reward)
+
+
+class GammaExponential(ReadyMade):
+    """`rate ~ Gamma(shape alpha, rate beta)` and `reward ~ Exponential(rate)`, for each arm.
+
+    Arms are ranked by their mean reward, 1 / rate.
+    """
+
+    def __init__(self, alpha: Any = 1, beta: Any = 1, *, arms: Any = None) -> None:
+        super().__init__(gamma_exponential, arms, alpha=alpha, beta=beta)
+
+
+def dirichlet_categorical(arm: Array, reward: Any = None, *, values: Array, alpha: Array) -> None:
+    probs = numpyro.sample("probs", dist.Dirichlet(alpha))
+    numpyro.sample("reward", Valued(probs[arm], values), obs=reward)
+
+
+class DirichletCategorical(ReadyMade):
+    """`probs ~ Dirichlet(alpha)` for each arm, and the reward is one of `values`, such as 1 to 5 stars.
+
+    `alpha` is one number, one for each value, or `[arms, values]`.
+    """
+
+    def __init__(self, values: Any, alpha: Any = 1, *, arms: Any = None) -> None:
+        listed = checks.array("values", values)
+        if listed.ndim != 1 or np.unique(listed).size < max(listed.size, 2):
+            raise ValueError(
+                f"values must list two or more distinct rewards, but it is {checks.brief(values)}. "
+                "Merge categories of equal value by adding their alphas."
+            )
+        super().__init__(dirichlet_categorical, arms, values=listed, alpha=alpha)
+
+    def _entry_shape(self, name: str) -> tuple[int, ...] | None:
+        return None if name == "values" else self.params["values"].shape

@@ -1,0 +1,5 @@
+"""Plots of labelled arrays. Importing this loads Matplotlib."""
+
+from bayesbandit.plots.studies import curves, pulls
+
+__all__ = ["curves", "pulls"]

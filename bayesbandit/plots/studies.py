@@ -1,0 +1,64 @@
+"""Plots of simulation results."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from scipy import special
+
+from bayesbandit.plots import style
+
+_AXIS_LABELS = {"regret": "Cumulative regret", "best_share": "Share of rounds with the best action"}
+_MOST_TICKS = 50
+
+
+def curves(values: xr.DataArray, level: float, lai_robbins: float | None, ax: Axes | None) -> Axes:
+    """Means over replicates against the round, with confidence bands."""
+    ax, rounds = style.axes(ax), values["round"].values
+    handles, labels = [], list(values["policy"].values)
+    for index, (mean, margin) in enumerate(zip(*_mean_and_margin(values, level), strict=True)):
+        look = style.line(index)
+        handles += ax.plot(
+            rounds,
+            mean,
+            marker="o" if rounds.size == 1 else None,
+            label=style.text(labels[index]),
+            **look,
+        )
+        ax.fill_between(rounds, mean - margin, mean + margin, color=look["color"], alpha=0.2, lw=0)
+    if lai_robbins is not None:
+        labels.append(f"Lai-Robbins: {lai_robbins:.3g} ln t")
+        handles += ax.plot(
+            rounds, lai_robbins * np.log(rounds), ":", color="grey", label=labels[-1]
+        )
+    name = str(values.name)
+    ax.set(xlabel="Round", ylabel=_AXIS_LABELS.get(name, f"Cumulative {style.text(name)}"))
+    ax.margins(x=0)
+    style.legend(ax, handles, labels)
+    return ax
+
+
+def pulls(counts: xr.DataArray, level: float, ax: Axes | None) -> Axes:
+    """Mean pulls of each arm, with confidence intervals."""
+    ax, arms = style.axes(ax), counts["arm"].values
+    width, handles = 0.8 / counts.sizes["policy"], []
+    for index, (mean, margin) in enumerate(zip(*_mean_and_margin(counts, level), strict=True)):
+        centres = np.arange(arms.size) - 0.4 + width * (index + 0.5)
+        handles.append(
+            ax.bar(
+                centres, mean, width, yerr=margin, lw=0, error_kw={"lw": 0.8}, **style.bar(index)
+            )
+        )
+    shown = np.arange(0, arms.size, -(-arms.size // _MOST_TICKS))
+    ticks = [style.text(arm) for arm in arms[shown]]
+    ax.set_xticks(shown, ticks, rotation=90 if sum(map(len, ticks)) > 50 else 0)
+    ax.set(xlabel="Arm", ylabel="Pulls")
+    style.legend(ax, handles, list(counts["policy"].values))
+    return ax
+
+
+def _mean_and_margin(array: xr.DataArray, level: float) -> tuple[np.ndarray, np.ndarray]:
+    values, replicates = array.values, array.sizes["replicate"]
+    if replicates == 1:
+        return values[:, 0], np.zeros(values[:, 0].shape)
+    factor = special.stdtrit(replicates - 1, (1 + level) / 2) / np.sqrt(replicates)
+    return values.mean(axis=1), factor * values.std(axis=1, ddof=1)

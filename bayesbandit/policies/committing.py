@@ -1,0 +1,96 @@
+"""Policies that explore for a while and then keep one action for good."""
+
+import math
+from abc import abstractmethod
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bayesbandit import checks, threefry
+from bayesbandit.core import Context, Decision, Problem, Rows, Space
+from bayesbandit.policies.learning import BeliefPolicy, choose_best, required_horizon
+
+
+class _Committing(BeliefPolicy):
+    """Commitment waits for the rewards, so with batches exploration runs to the end of one."""
+
+    tie_key: Any = eqx.field(default=None, repr=False, kw_only=True)
+    """The words of one key for all rounds, so that a tie at commitment is broken once."""
+
+    @abstractmethod
+    def _committed(self) -> Array: ...
+
+    @abstractmethod
+    def _exploring_scores(self, context: Context, space: Space) -> Array: ...
+
+    def reset(self, key: Array) -> Self:
+        return self.replace(tie_key=jax.random.key_data(key))
+
+    def update(self, key: Array, rows: Rows) -> Self:
+        return super().update(key, rows._replace(valid=rows.valid & ~self._committed()))
+
+    def act(self, key: Array, context: Context, space: Space) -> Decision:
+        committed, means = self._committed(), self.belief.marginals(context).mean()
+        scores = jnp.where(committed, means, self._exploring_scores(context, space))
+        key = threefry.wrap(jnp.where(committed, self.tie_key, jax.random.key_data(key)))
+        arm, probs = choose_best(key, scores, space)
+        if probs is None:
+            return Decision(arm)
+        return Decision(arm, jnp.where(committed, jnp.arange(space.arms) == arm[0], probs))
+
+
+class ExploreThenCommit(_Committing):
+    """Pull the arms in rotation, `m` times each, then keep the best sample mean.
+
+    `planning.etc_pulls` suggests an `m`.
+    """
+
+    m: int
+
+    def __init__(self, m: int) -> None:
+        self.m = checks.count("m", m, most=10**9)
+
+    def prepare(self, problem: Problem) -> Self:
+        if problem.horizon and self.m * problem.arms > problem.horizon * problem.space.slots:
+            raise ValueError(
+                f"ExploreThenCommit cannot pull {problem.arms} arms m={self.m} times each in "
+                f"{problem.horizon} rounds. Lower m, or run more rounds."
+            )
+        return super().prepare(problem)
+
+    def _committed(self) -> Array:
+        return self.belief.tally.count.min() >= self.m
+
+    def _exploring_scores(self, context: Context, space: Space) -> Array:
+        first = context.round % space.arms * space.slots
+        return -((jnp.arange(space.arms) - first) % space.arms).astype(float)
+
+
+class EpsilonFirst(_Committing):
+    """Choose at random for the first `floor(epsilon T)` of T rounds, then keep the best sample mean.
+
+    An arm that chance left out is pulled before the commitment. `planning.epsilon_first_pulls`
+    suggests how long to explore.
+    """
+
+    epsilon: float
+    budget: int = eqx.field(default=0, repr=False)
+
+    def __init__(self, epsilon: float) -> None:
+        self.epsilon = checks.number("epsilon", epsilon, least=0, most=1)
+
+    def prepare(self, problem: Problem) -> Self:
+        # Rounding first keeps 0.29 * 100 from becoming 28.
+        rounds = math.floor(round(self.epsilon * required_horizon(problem, "EpsilonFirst"), 6))
+        return super().prepare(problem).replace(budget=rounds * problem.space.slots)
+
+    def _committed(self) -> Array:
+        count = self.belief.tally.count
+        return (count.sum() >= self.budget) & (count.min() > 0)
+
+    def _exploring_scores(self, context: Context, space: Space) -> Array:
+        count = self.belief.tally.count
+        return ((count.sum() >= self.budget) & (count == 0)).astype(float)

@@ -1,0 +1,58 @@
+"""Exponential weights, for rewards that need not be stationary."""
+
+import math
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bayesbandit import checks, random
+from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space, Support
+
+
+class Exp3(Policy):
+    """Draw arms in proportion to `exp(-learning_rate * estimated loss)`, for rewards in [0, 1].
+
+    A pull with probability p and reward r adds `(1 - r) / p` to its arm's estimated loss.
+
+    Parameters
+    ----------
+    learning_rate
+        The default is `sqrt(ln K / (t K))` in round t, which needs no horizon and keeps the regret
+        under `2 sqrt(T K ln K)`.
+    gamma
+        A share of uniform exploration to mix in.
+    """
+
+    learning_rate: float | None
+    gamma: float
+    losses: Any = eqx.field(default=None, repr=False)
+
+    def __init__(self, learning_rate: float | None = None, gamma: float = 0) -> None:
+        given = learning_rate is not None
+        self.learning_rate = (
+            checks.number("learning_rate", learning_rate, above=0) if given else None
+        )
+        self.gamma = checks.number("gamma", gamma, least=0, most=1)
+
+    def prepare(self, problem: Problem) -> Self:
+        problem.require_rewards(Support(0, 1), "Exp3", "Rescale them, or use UCB(scale=...).")
+        if problem.space.slots > 1:
+            raise ValueError("Exp3 pulls one arm a round. Use Thompson or UCB for larger actions.")
+        return self.replace(losses=np.zeros(problem.arms))
+
+    def act(self, key: Array, context: Context, space: Space) -> Decision:
+        rate = self.learning_rate
+        if rate is None:
+            rate = jnp.sqrt(math.log(space.arms) / space.arms / (context.round + 1.0))  # type: ignore[assignment]
+        probs = (1 - self.gamma) * jax.nn.softmax(-self.losses * rate) + self.gamma / space.arms
+        return Decision(random.categorical(key, probs)[None], probs)
+
+    def update(self, key: Array, rows: Rows) -> Self:
+        assert rows.probs is not None
+        chance = jnp.take_along_axis(rows.probs, rows.arm[:, None], axis=1)[:, 0]
+        losses = self.losses + rows.sum_by_arm((1 - rows.reward) / chance, self.losses.size)
+        return self.replace(losses=losses - losses.min())  # small numbers keep float32 precise

@@ -1,0 +1,69 @@
+"""What all policies that keep a belief have in common."""
+
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+from jax import Array
+
+from bayesbandit import checks
+from bayesbandit.beliefs import SampleMeans
+from bayesbandit.core import Belief, Decision, Policy, Problem, Rows, Space
+from bayesbandit.models import Model
+
+
+class BeliefPolicy(Policy):
+    """A policy that acts on `belief`, which it builds from `model` and keeps up to date.
+
+    `model` is a `Model`, a `Belief`, or None for sample means. Subclasses write only `act`.
+    """
+
+    model: Model | Belief | None = eqx.field(default=None, kw_only=True)
+    inference: Any = eqx.field(default="auto", kw_only=True)
+    belief: Any = eqx.field(default=None, kw_only=True)
+
+    def __check_init__(self) -> None:
+        if isinstance(self.model, Model):
+            self.model.check_inference(self.inference)
+        elif not isinstance(self.model, Belief | None):
+            hint = (
+                "Call it" if isinstance(self.model, type) else "Wrap a function as Model(fn, arms)"
+            )
+            raise TypeError(f"model must be a Model, but it is {checks.brief(self.model)}. {hint}.")
+
+    def prepare(self, problem: Problem) -> Self:
+        if isinstance(self.model, Model):
+            belief = self.model.belief(problem, self.inference)
+        else:
+            belief = (SampleMeans() if self.model is None else self.model).prepare(problem)
+        # Without the model, policies that differ only in their priors share one compilation.
+        return self.replace(model=None, inference=None, belief=belief)
+
+    def reset(self, key: Array) -> Self:
+        return self.replace(belief=self.belief.reset(key))
+
+    def update(self, key: Array, rows: Rows) -> Self:
+        return self.replace(belief=self.belief.update(key, rows))
+
+    def __repr__(self) -> str:
+        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+        hidden = {"belief"} | ({"inference"} if values["inference"] == "auto" else set())
+        shown = [f"{k}={v!r}" for k, v in values.items() if k not in hidden and v is not None]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def choose_best(key: Array, scores: Array, space: Space) -> Decision:
+    """The best action under scores that involve no randomness, with its probabilities."""
+    return Decision(space.best(key, scores), space.best_probs(scores))
+
+
+def required_model(model: Any, policy: str) -> Any:
+    if model is None:
+        raise TypeError(f"{policy} needs a model, such as models.BetaBernoulli().")
+    return model
+
+
+def required_horizon(problem: Problem, policy: str) -> int:
+    if problem.horizon is None:
+        raise ValueError(f"{policy} needs to know the number of rounds. Give horizon=.")
+    return problem.horizon

@@ -1,0 +1,232 @@
+"""Samplers without rejection loops, and an argmax that breaks ties at random.
+
+Every draw is a fixed function of one Threefry block, so vectorised draws never wait for each
+other, and a key gives the same draws, up to rounding, in float32 and in float64.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from scipy import special
+
+from bayesbandit.threefry import words
+
+__all__ = [
+    "NO_ARM",
+    "argmax",
+    "categorical",
+    "log_gamma",
+    "logit_beta",
+    "normal",
+    "poisson",
+    "priorities",
+    "uniform",
+]
+
+NO_ARM = -1
+"""What `argmax` returns when a score is NaN, or when all are minus infinity."""
+
+_LARGEST_Z = 6.4  # 32 bits reach 6.34 standard deviations
+_NORMAL_DEGREE = 12
+_NORMAL_SPAN = 21.0  # -log(4 p (1 - p)) at _LARGEST_Z
+_GAMMA_DEGREES = (12, 8, 5, 2)  # in z / sqrt(shape), for each power of 1 / shape
+_SMALL_RATE, _SMALL_RATE_TERMS = 12.0, 44
+_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
+
+
+def uniform(key: Array, shape: tuple[int, ...] = ()) -> Array:
+    """Draw from the open interval (0, 1), resolving probabilities down to 1e-19."""
+    high, low = words(key, shape)
+    draw = (high.astype(float) + (low.astype(float) + 0.5) * 2.0**-32) * 2.0**-32
+    return jnp.minimum(draw, 1 - jnp.finfo(draw.dtype).epsneg)
+
+
+def normal(key: Array, shape: tuple[int, ...] = ()) -> Array:
+    """Draw standard normals, with a CDF error under 1e-6 and tails that end at 6.3."""
+    return _normal_from(words(key, shape)[0])
+
+
+def log_gamma(key: Array, shape: Array, smallest: ArrayLike | None = None) -> Array:
+    """Draw log(G / shape) for G ~ Gamma(shape, 1), with a CDF error under 1e-5.
+
+    Unlike G itself, this neither underflows at tiny shapes nor loses its spread at huge ones.
+
+    Parameters
+    ----------
+    smallest
+        A lower bound on `shape`. One that replicates share lets them all skip the extra work that
+        shapes under 1 need.
+    """
+    raised = jnp.where(shape < 1, shape + 1, shape)
+    draw = _log_gamma_from(words(key, shape.shape)[0], raised)
+    return lax.cond(
+        jnp.min(shape if smallest is None else smallest) < 1,
+        lambda: draw + _lowering(jax.random.fold_in(key, 0), shape),
+        lambda: draw,
+    )
+
+
+def logit_beta(key: Array, alpha: Array, beta: Array, smallest: ArrayLike | None = None) -> Array:
+    """Draw the log-odds of Beta(alpha, beta), which stay distinct where the draws round to 0 or 1.
+
+    `smallest` is a lower bound on both shapes, as in `log_gamma`.
+    """
+    alpha, beta = jnp.broadcast_arrays(alpha, beta)
+    wins, losses = (
+        _log_gamma_from(word, jnp.where(shape < 1, shape + 1, shape))
+        for word, shape in zip(words(key, alpha.shape), (alpha, beta), strict=True)
+    )
+    draw = jnp.log(alpha / beta) + (wins - losses)
+
+    def lowered() -> Array:
+        first, second = (jax.random.fold_in(key, i) for i in range(2))
+        return draw + (_lowering(first, alpha) - _lowering(second, beta))
+
+    smallest = jnp.minimum(alpha, beta) if smallest is None else smallest
+    return lax.cond(jnp.min(smallest) < 1, lowered, lambda: draw)
+
+
+def poisson(key: Array, rate: Array) -> Array:
+    """Draw Poisson counts, as floats, by inverting the CDF to within 1e-4 at any rate."""
+    word = words(key, rate.shape)[0]
+    # Small rates: count the terms whose running sum stays under a uniform draw.
+    small = jnp.minimum(rate, _SMALL_RATE)
+    target = (word.astype(float) + 0.5) * 2.0**-32
+    mass = jnp.exp(-small)
+    below, count = mass, jnp.zeros_like(small)
+    for k in range(1, _SMALL_RATE_TERMS):
+        mass = mass * small * (1 / k)
+        # Once the sum stops growing, rounding alone would keep it under the target.
+        count, below = count + ((below < target) & (below + mass > below)), below + mass
+    # Large rates: the Cornish-Fisher expansion of the quantile.
+    z, root = _normal_from(word), jnp.sqrt(jnp.maximum(rate, _SMALL_RATE))
+    skew = (
+        _horner([1 / 3, 1 / 6], z * z)
+        - z * _horner([1 / 36, 1 / 72], z * z) / root
+        + _horner([-8 / 405, 7 / 810, 1 / 270], z * z) / root**2
+    )
+    return jnp.where(rate < _SMALL_RATE, count, jnp.maximum(jnp.floor(rate + root * z + skew), 0))
+
+
+def categorical(key: Array, probs: Array) -> Array:
+    """Draw an index from `probs[K]`, never one of probability 0; `NO_ARM` if any is NaN."""
+    waits = -jnp.log(uniform(key, probs.shape))
+    return argmax(jax.random.fold_in(key, 0), jnp.where(probs == 0, -jnp.inf, probs / waits))
+
+
+def priorities(key: Array, size: int) -> Array:
+    """Distinct random words `[size]`, by which to break ties."""
+    return _priorities(words(key)[0], size)
+
+
+def argmax(key: Array, scores: Array) -> Array:
+    """The index of the largest of `scores[K]`, drawn uniformly among ties.
+
+    Plus infinity means "try this first" and minus infinity "never". The result is `NO_ARM` if any
+    score is NaN or if none is above minus infinity.
+    """
+    ranks = _ranks(scores)
+    top, salt = ranks.max(), words(key)[0]
+    winner = jnp.where(ranks == top, _priorities(salt, scores.size), 0).max()
+    index = (_unscramble(winner) ^ salt).astype(np.int32)
+    infinity = np.array(np.inf, f"f{ranks.dtype.itemsize}").view(ranks.dtype)
+    return jnp.where((top > -infinity) & (top <= infinity), index, np.int32(NO_ARM))
+
+
+def _ranks(scores: Array) -> Array:
+    """Integers ordered as the scores are, with NaN above all: their maximum vectorises."""
+    scores = scores.astype(jnp.result_type(scores, float))
+    bits = lax.bitcast_convert_type(scores, np.dtype(f"i{scores.dtype.itemsize}"))
+    magnitude = bits & jnp.iinfo(bits.dtype).max
+    return jnp.where(scores < 0, -magnitude, magnitude)
+
+
+def _priorities(salt: Array, size: int) -> Array:
+    """MurmurHash3's finaliser. It is one-to-one, so the top priority gives back its index."""
+    word = lax.iota(np.uint32, size) ^ salt
+    word = (word ^ (word >> 16)) * np.uint32(_MULTIPLIERS[0])
+    word = (word ^ (word >> 13)) * np.uint32(_MULTIPLIERS[1])
+    return word ^ (word >> 16)
+
+
+def _unscramble(word: Array) -> Array:
+    first, second = (np.uint32(pow(multiplier, -1, 2**32)) for multiplier in _MULTIPLIERS)
+    word = (word ^ (word >> 16)) * second
+    word = (word ^ (word >> 13) ^ (word >> 26)) * first
+    return word ^ (word >> 16)
+
+
+def _normal_from(word: Array) -> Array:
+    """The normal quantile at (word + 1/2) / 2^32."""
+    upper = word >= np.uint32(2**31)
+    tail = (jnp.where(upper, ~word, word).astype(np.int32).astype(float) + 0.5) * 2.0**-32
+    depth = jnp.log(4 * tail * (1 - tail)) * (-1 / _NORMAL_SPAN)
+    size = (1 - 2 * tail) * _horner(_normal_coefficients(), depth)
+    return jnp.where(upper, size, -size)
+
+
+def _log_gamma_from(word: Array, shape: Array) -> Array:
+    """The quantile of log(G / shape) at (word + 1/2) / 2^32, for shapes of at least 1."""
+    spread = lax.rsqrt(shape)
+    leading = _normal_from(word) * spread
+    return _horner([_horner(row, leading) for row in _gamma_coefficients()], spread * spread)
+
+
+def _lowering(key: Array, shape: Array) -> Array:
+    """Turn a draw at shape + 1 into one at a shape under 1: G(a) = G(a + 1) U^(1/a)."""
+    change = jnp.log(uniform(key, shape.shape)) / shape + jnp.log1p(1 / shape)
+    return jnp.where(shape < 1, change, 0)
+
+
+def _horner(coefficients: Sequence[float] | Sequence[Array], x: Array) -> Array:
+    total = coefficients[-1] * x
+    for coefficient in coefficients[-2:0:-1]:
+        total = (total + coefficient) * x
+    return total + coefficients[0]
+
+
+@cache
+def _normal_coefficients() -> list[float]:
+    """Fit z / (1 - 2p) as a polynomial in -log(4p(1 - p)), for tail probabilities p."""
+    z = np.linspace(1e-3, _LARGEST_Z, 400)
+    tail = special.ndtr(-z)
+    depth = -np.log(4 * tail * (1 - tail)) / _NORMAL_SPAN
+    weight = _importance(z) * (1 - 2 * tail)
+    fit = np.polynomial.polynomial.polyfit(depth, z / (1 - 2 * tail), _NORMAL_DEGREE, w=weight)
+    return fit.tolist()
+
+
+@cache
+def _gamma_coefficients() -> list[list[float]]:
+    """Fit log(G / a) as a polynomial in z / sqrt(a) and 1 / a, at equal quantiles of G and z."""
+    grid = np.meshgrid(np.linspace(-_LARGEST_Z, _LARGEST_Z, 65), np.linspace(0.02, 1, 25) ** -2)
+    z, shape = (axis.ravel() for axis in grid)
+    tail = special.ndtr(-abs(z))
+    draw = np.where(z < 0, special.gammaincinv(shape, tail), special.gammainccinv(shape, tail))
+    # Errors are weighed as errors in z, by dz / d log G.
+    weight = _importance(z) * np.exp(
+        shape * np.log(draw) - draw - special.gammaln(shape) + z**2 / 2
+    )
+    leading = z / np.sqrt(shape)
+    # The leading term is exact, so the error vanishes as the shape grows.
+    powers = [
+        (j, i) for j, top in enumerate(_GAMMA_DEGREES) for i in range(top + 1) if i + j * 2 > 1
+    ]
+    basis = np.stack([(leading / _LARGEST_Z) ** i / shape**j for j, i in powers], axis=1)
+    rest = np.log(draw / shape) - leading
+    fit = np.linalg.lstsq(basis * weight[:, None], rest * weight)[0]
+    rows = [[0.0] * (top + 1) for top in _GAMMA_DEGREES]
+    rows[0][1] = 1.0
+    for (j, i), coefficient in zip(powers, fit, strict=True):
+        rows[j][i] = float(coefficient / _LARGEST_Z**i)
+    return rows
+
+
+def _importance(z: np.ndarray) -> np.ndarray:
+    """Favour a small CDF error, without letting the far tails go."""
+    return np.exp(-(z**2) / 2) + 2e-3

@@ -1,0 +1,5 @@
+"""Action spaces, which turn scores into the arms to pull."""
+
+from bayesbandit.spaces.top_k import TopK
+
+__all__ = ["TopK"]

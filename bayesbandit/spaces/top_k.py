@@ -1,0 +1,53 @@
+"""Any m distinct arms."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from bayesbandit import checks, random
+from bayesbandit.core import Space
+
+
+class TopK(Space):
+    """Pull `m` distinct arms each round. `TopK(1)` is the ordinary bandit.
+
+    `arms` is filled in by `prepare`.
+    """
+
+    slots: int = eqx.field(static=True)
+    arms: int = eqx.field(static=True)
+    ordinal: ClassVar[bool] = True
+
+    def __init__(self, m: int = 1) -> None:
+        self.slots = self.arms = checks.count("m", m)
+
+    def prepare(self, arms: int) -> "TopK":
+        if self.slots > arms:
+            raise ValueError(
+                f"TopK({self.slots}) needs m to be at most the number of arms, {arms}."
+            )
+        return self.replace(arms=arms)
+
+    def best(self, key: Array, scores: Array) -> Array:
+        scores = jnp.asarray(scores)
+        if scores.shape != (self.arms,):
+            raise ValueError(f"scores must have shape ({self.arms},), but have {scores.shape}.")
+        if self.slots == 1:
+            return random.argmax(key, scores)[None]
+        # NaN sorts last, so it is among the chosen if there is one.
+        chosen = jnp.lexsort((random.priorities(key, self.arms), scores))[::-1][: self.slots]
+        return jnp.where(scores[chosen] > -jnp.inf, chosen, random.NO_ARM).astype("int32")
+
+    def random(self, key: Array) -> Array:
+        return self.best(key, jnp.zeros(self.arms))
+
+    def best_probs(self, scores: Array) -> Array | None:
+        if self.slots > 1:
+            return None
+        tied = (scores == scores.max()).astype(float)
+        return tied / tied.sum()
+
+    def __repr__(self) -> str:
+        return f"TopK({self.slots})"

@@ -1,0 +1,18 @@
+"""Reading users' NumPyro functions: the only user of NumPyro's handlers."""
+
+from bayesbandit.tracing.conjugacy import Conjugacy, NotConjugate, find_conjugacy
+from bayesbandit.tracing.contract import CheckedProgram, ModelError, check_contract, check_signature
+from bayesbandit.tracing.program import Latents, Program, Source
+
+__all__ = [
+    "CheckedProgram",
+    "Conjugacy",
+    "Latents",
+    "ModelError",
+    "NotConjugate",
+    "Program",
+    "Source",
+    "check_contract",
+    "check_signature",
+    "find_conjugacy",
+]

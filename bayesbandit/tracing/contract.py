@@ -1,0 +1,307 @@
+"""Check that a NumPyro function describes a bandit, with errors that show the fix."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+from numpyro.distributions import constraints
+
+from bayesbandit import checks
+from bayesbandit.core import Support
+from bayesbandit.tracing import distributions
+from bayesbandit.tracing.program import (
+    EXPECTED,
+    Program,
+    Site,
+    Sites,
+    Source,
+    log_density,
+    plausible,
+    site_shape,
+)
+
+_FEW, _MORE = 5, 7  # numbers of rows to trace with
+_REWARD_LINE = 'numpyro.sample("reward", dist.Normal(mean[arm], 1), obs=reward)'
+
+
+class ModelError(ValueError):
+    """A model that cannot be used as a bandit."""
+
+
+class CheckedProgram(NamedTuple):
+    """A program that meets the contract, with the support of each observed site."""
+
+    program: Program
+    supports: dict[str, Support]
+
+
+class _Seen(NamedTuple):
+    """One site, as an abstract trace shows it."""
+
+    shape: tuple[int, ...]
+    observed: bool
+    discrete: bool
+    density_shape: tuple[int, ...]
+    holds_reward: bool
+
+
+def check_contract(
+    source: Source, params: dict[str, Any], arms: int, x_shape: tuple[int, ...] | None
+) -> CheckedProgram:
+    """Find a function's sites and check it. Call in 64-bit mode."""
+    shapes = tuple((name, np.shape(value), np.result_type(value)) for name, value in params.items())
+    program = _inspect(source, shapes, arms, x_shape).replace(params=params)
+    error, (together, alone, bounds, illegal) = _probe(program)
+    if (message := error.get()) is not None:
+        raise ModelError(
+            f"{source.name} indexes past the end of an array when arm runs from 0 to {arms - 1} "
+            f"({message.strip()}) Give every per-arm array {arms} entries, or change arms=."
+        )
+    for (site, argument), found in illegal.items():
+        if found:
+            raise ModelError(
+                f"In {source.name}, the {argument} of site {site!r} is outside the range that its "
+                "distribution allows. Check the numbers given to it."
+            )
+    for name, value in together.items():
+        if not np.allclose(value, alone[name], rtol=1e-5, atol=1e-8, equal_nan=True):
+            raise ModelError(
+                f"In {source.name}, the {name} changes with the other rows passed beside it. Each "
+                "row must depend only on the latents and on its own arm and x, and priors must not "
+                "depend on the rows. Compute totals, centring and time trends outside the model, "
+                "and pass them in through params= or x."
+            )
+    return CheckedProgram(program, {name: _support(**bound) for name, bound in bounds.items()})
+
+
+def check_signature(source: Source, params: Mapping[str, Any]) -> None:
+    """Check that the function can be called as `fn(arm, x=..., **params)`."""
+    signature = inspect.signature(source.function)
+    for name in ("arm", "x", "reward"):
+        if name in params:
+            raise ModelError(f"params cannot hold {name!r}, which is passed with the rows.")
+    try:
+        signature.bind(0, **params, **({"x": 0} if source.takes("x") else {}))
+    except TypeError as error:
+        raise ModelError(
+            f"{source.name}{signature} cannot be called with params {list(params)}: {error}. Write "
+            "it as fn(arm, x=None, reward=None, **params), where x may be left out."
+        ) from None
+
+
+@lru_cache(maxsize=256)
+def _inspect(
+    source: Source, shapes: tuple[Any, ...], arms: int, x_shape: tuple[int, ...] | None
+) -> Program:
+    params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}
+    program = Program(params, source, arms, x_shape)
+    (few, mean_shape), (more, _) = (_sketch(program, rows, False) for rows in (_FEW, _MORE))
+    observed = _observed_names(source, few, more)
+    for name, seen in few.items():
+        if name in observed and (seen.shape, more[name].shape) != ((_FEW,), (_MORE,)):
+            raise ModelError(
+                f"Site {name!r} of {source.name} must give one number for each row, but for {_FEW} "
+                f"rows its shape is {seen.shape}. Index its parameters by arm, as in {_REWARD_LINE}."
+            )
+        if name not in observed and not seen.observed and seen != more.get(name):
+            raise ModelError(
+                f"The shape of latent site {name!r} in {source.name} depends on the number of rows. "
+                "Size latents by the number of arms, and integrate out per-row effects, for "
+                "instance with dist.NegativeBinomial2 or dist.StudentT."
+            )
+    if mean_shape not in (None, (_FEW,)):
+        raise ModelError(
+            f"Site {EXPECTED!r} of {source.name} must give one number for each row, but for {_FEW} "
+            f"rows its shape is {mean_shape}. Index it by arm."
+        )
+    sites = {name: Site(name, seen.shape, seen.discrete) for name, seen in few.items()}
+    program = program.replace(
+        latents=tuple(sites[n] for n in few if n not in observed and not few[n].observed),
+        observed=tuple(sites[name]._replace(shape=()) for name in observed),
+        factors=tuple(name for name, seen in few.items() if seen.observed),
+        overrides_mean=mean_shape is not None,
+    )
+    _check_observing(program)
+    _check_mean(program)
+    return program
+
+
+def _sketch(
+    program: Program, rows: int, with_rewards: bool
+) -> tuple[dict[str, _Seen], tuple[int, ...] | None]:
+    """The sample sites and the shape of the expected reward, without computing anything."""
+    found: dict[str, _Seen] = {}
+
+    def trace(program: Program) -> Array | None:
+        rewards = {
+            site.name: jnp.zeros(rows, int if site.discrete else float) for site in program.observed
+        }
+        sites = program.run(plausible, *program.blank_rows(rows), rewards if with_rewards else None)
+        for name, site in _samples(sites).items():
+            support = site["fn"].support
+            found[name] = _Seen(
+                site_shape(site),
+                site["is_observed"],
+                support.is_discrete and not hasattr(support, "values"),
+                jnp.shape(log_density(site)),
+                site["value"] is rewards.get(name),
+            )
+        return sites[EXPECTED]["value"] if EXPECTED in sites else None
+
+    try:
+        mean = jax.eval_shape(trace, program)
+    except jax.errors.JAXTypeError as error:
+        raise ModelError(
+            f"JAX cannot trace {program.source.name}: it uses arm, x, reward or a latent in Python "
+            "or NumPy code. Replace `if` by jnp.where and np by jnp, and wrap a NumPy array in "
+            "jnp.asarray before indexing it by arm."
+        ) from error
+    return found, None if mean is None else mean.shape
+
+
+def _samples(sites: Sites) -> Sites:
+    return {name: site for name, site in sites.items() if site["type"] == "sample"}
+
+
+def _observed_names(source: Source, few: dict[str, _Seen], more: dict[str, _Seen]) -> list[str]:
+    free = [name for name, seen in few.items() if not seen.observed]
+    if source.takes("reward"):
+        if "reward" in free:
+            return ["reward"]
+        per_row = [name for name in free if few[name] != more.get(name)]
+        if len(per_row) > 1:
+            return per_row
+    elif named := [name for name in free if source.takes(name)]:
+        return named
+    raise ModelError(
+        f"{source.name} needs an argument reward=None and a site named 'reward' that observes it, "
+        f"but its sites are {checks.brief(list(few))}. End it with a line like {_REWARD_LINE}."
+    )
+
+
+def _check_observing(program: Program) -> None:
+    name = program.source.name
+    try:
+        seen, _ = _sketch(program, _FEW, True)
+    except (TypeError, KeyError) as error:
+        if len(program.observed) == 1:
+            raise
+        names = [site.name for site in program.observed]
+        raise ModelError(
+            f"{name} has no site named 'reward' and several per-row sites, {names}, so it is given "
+            f"its rewards by site name. Write it as fn(arm, {'=None, '.join(names)}=None)."
+        ) from error
+    for site in program.observed:
+        if site.name not in seen or not seen[site.name].holds_reward:
+            raise ModelError(
+                f"Site {site.name!r} of {name} must observe its argument unchanged, as in "
+                f"{_REWARD_LINE}. To model a transformed reward, transform the distribution "
+                "instead: for instance dist.LogNormal in place of a Normal on the log."
+            )
+        if seen[site.name].density_shape != (_FEW,):
+            raise ModelError(
+                f"Site {site.name!r} of {name} must have one log density for each row, but for "
+                f"{_FEW} rows their shape is {seen[site.name].density_shape}. Remove to_event, and "
+                "check the shapes of its parameters."
+            )
+    latents = {site: found.shape for site, found in seen.items() if not found.observed}
+    if latents != {site.name: site.shape for site in program.latents}:
+        raise ModelError(f"{name} must have the same latents whether or not rewards are given.")
+
+
+def _check_mean(program: Program) -> None:
+    if program.overrides_mean:
+        return
+    try:
+        if len(program.observed) == 1:
+            jax.eval_shape(lambda p: p.row_means(p.run(plausible, *p.blank_rows(1))), program)
+            return
+        reason = "it observes several sites"
+    except NotImplementedError:
+        reason = "its reward distribution has no mean"
+    raise ModelError(
+        f"{program.source.name} must say what an arm is worth, because {reason}. Add "
+        f'numpyro.deterministic("{EXPECTED}", ...) with one value for each row.'
+    )
+
+
+@jax.jit
+def _probe(program: Program) -> Any:
+    """Evaluate rows of every arm at arbitrary latents, together and one at a time."""
+    rows = program.arms + _MORE
+    arm = jnp.concatenate([jnp.arange(program.arms)[::-1], np.arange(_MORE) ** 2 % program.arms])
+    arm = arm.astype("int32")
+    rng = np.random.default_rng(0)
+
+    def noise(shape: tuple[int, ...]) -> Array:
+        return jnp.asarray(rng.uniform(-0.5, 0.5, shape))
+
+    x = None if program.x_shape is None else noise((rows, *program.x_shape)) + 0.5
+
+    def generate() -> Sites:
+        return program.run(lambda site: plausible(site, noise), arm, x)
+
+    first, second = generate(), generate()
+    latents = {site.name: first[site.name]["value"] for site in program.latents}
+    reward = {site.name: first[site.name]["value"] for site in program.observed}
+
+    def evaluate(arm: Array, x: Array | None, reward: Any) -> dict[str, Array]:
+        sites = program.sites(latents, arm, x, reward)
+        densities = {name: log_density(site) for name, site in _samples(sites).items()}
+        priors = [densities[name].sum() for name in latents]
+        return {
+            "expected reward of a row": program.row_means(sites),
+            "likelihood of a row": sum(densities[name] for name in reward),
+            "prior": jnp.broadcast_to(sum(priors), arm.shape),
+        }
+
+    error, together = checkify.checkify(evaluate, errors=checkify.index_checks)(arm, x, reward)
+    alone = jax.vmap(evaluate)(*jax.tree.map(lambda column: column[:, None], (arm, x, reward)))
+    bounds = {name: _bounds(first[name]["fn"], second[name]["fn"]) for name in reward}
+    alone = {name: value[:, 0] for name, value in alone.items()}
+    return error, (together, alone, bounds, _illegal_arguments(first, second))
+
+
+def _illegal_arguments(first: Sites, second: Sites) -> dict[tuple[str, str], Array]:
+    """Whether each distribution's argument breaks its constraint whatever the latents are."""
+    illegal = {}
+    for name, site in _samples(first).items():
+        one, other = (distributions.unwrapped(s["fn"], masks=True) for s in (site, second[name]))
+        for argument, constraint in one.arg_constraints.items():
+            if argument in vars(one) and not constraints.is_dependent(constraint):
+                value = jnp.asarray(getattr(one, argument))
+                fixed = jnp.array_equal(value, getattr(other, argument), equal_nan=True)
+                illegal[name, argument] = fixed & ~jnp.all(constraint(value))
+    return illegal
+
+
+def _bounds(first: Any, second: Any) -> dict[str, Any]:
+    """The widest limits on a site's values. One that moves with the latents is no limit."""
+    one, other = distributions.base_support(first), distributions.base_support(second)
+    if hasattr(one, "values"):
+        return {"values": one.values}
+
+    def limit(name: str, default: float, widest: Any) -> Array:
+        a, b = (jnp.asarray(getattr(s, name, default), float) for s in (one, other))
+        return jnp.where(jnp.array_equal(a, b), widest(a), default)
+
+    boolean = type(one) is type(constraints.boolean)
+    low = limit("lower_bound", 0 if boolean else -math.inf, jnp.min)
+    high = limit("upper_bound", 1 if boolean else math.inf, jnp.max)
+    return {"low": low, "high": high, "integer": one.is_discrete, "closed": jnp.any(one(low))}
+
+
+def _support(
+    values: Any = None, low: Any = 0, high: Any = 0, integer: Any = False, closed: Any = True
+) -> Support:
+    if values is not None:
+        return Support.of(np.asarray(values))
+    low = float(low) if closed or math.isinf(low) else math.nextafter(low, math.inf)
+    return Support(low, float(high), bool(integer))

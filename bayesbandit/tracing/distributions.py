@@ -1,0 +1,127 @@
+"""What we need to know about NumPyro's distributions, and one that it lacks."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+
+from bayesbandit import random
+
+
+class _Listed(constraints.Constraint):
+    is_discrete = True
+
+    def __init__(self, values: Array) -> None:
+        self.values = values
+
+    def __call__(self, value: Array) -> Array:
+        return (jnp.asarray(value)[..., None] == self.values).any(axis=-1)
+
+    def feasible_like(self, prototype: Array) -> Array:
+        return jnp.broadcast_to(self.values[0], jnp.shape(prototype))
+
+    def tree_flatten(self) -> Any:
+        return (self.values,), (("values",), {})
+
+
+class Valued(dist.Distribution):
+    """One of `values[C]`, drawn with `probs[..., C]`."""
+
+    arg_constraints: ClassVar = {"probs": constraints.simplex, "values": constraints.real_vector}
+
+    def __init__(self, probs: Array, values: Array) -> None:
+        self.probs, self.values = probs, jnp.asarray(values)
+        super().__init__(batch_shape=probs.shape[:-1], validate_args=False)
+
+    @constraints.dependent_property(is_discrete=True, event_dim=0)
+    def support(self) -> Any:
+        return _Listed(self.values)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        return self.values[_category(key, self.probs, (*sample_shape, *self.batch_shape))]
+
+    def log_prob(self, value: Array) -> Array:
+        return jnp.log((self.probs * (jnp.asarray(value)[..., None] == self.values)).sum(axis=-1))
+
+    @property
+    def mean(self) -> Array:
+        return (self.probs * self.values).sum(axis=-1)
+
+    @property
+    def variance(self) -> Array:
+        return (self.probs * (self.values - self.mean[..., None]) ** 2).sum(axis=-1)
+
+
+def unwrapped(distribution: Any, masks: bool = False) -> Any:
+    """The distribution under `expand` and `to_event`, and under `mask` if asked."""
+    wrappers = [dist.ExpandedDistribution, dist.Independent] + [dist.MaskedDistribution] * masks
+    while type(distribution) in wrappers:
+        distribution = distribution.base_dist
+    return distribution
+
+
+def base_support(distribution: Any) -> Any:
+    """The constraint on a distribution's values, without `to_event`."""
+    support = distribution.support
+    while type(support) is type(constraints.independent(constraints.real, 1)):
+        support = support.base_constraint
+    return support
+
+
+def mean(distribution: Any) -> Array:
+    """The mean. Raises NotImplementedError where there is none, or only that of a label."""
+    base = unwrapped(distribution, masks=True)
+    if isinstance(base, dist.CategoricalProbs | dist.CategoricalLogits | dist.Cauchy):
+        raise NotImplementedError
+    return jnp.broadcast_to(base.mean, distribution.shape()).astype(float)
+
+
+def draw(key: Array, distribution: Any) -> Array:
+    """Sample as `distribution.sample` does, but without loops for the common likelihoods."""
+    base = unwrapped(distribution, masks=True)
+    sampler = _SAMPLERS.get(type(base))
+    return distribution.sample(key) if sampler is None else sampler(key, base, distribution.shape())
+
+
+def _category(key: Array, probs: Array, shape: tuple[int, ...]) -> Array:
+    below = jnp.cumsum(probs, axis=-1)
+    return (below[..., :-1] < random.uniform(key, shape)[..., None] * below[..., -1:]).sum(axis=-1)
+
+
+def _gamma(key: Array, shape: Array, size: tuple[int, ...]) -> Array:
+    return shape * jnp.exp(
+        random.log_gamma(key, jnp.broadcast_to(shape, size).astype(float), shape)
+    )
+
+
+def _student(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
+    normal_key, gamma_key = jax.random.split(key)
+    precision = _gamma(gamma_key, base.df / 2, shape) / (base.df / 2)
+    return base.loc + base.scale * random.normal(normal_key, shape) / jnp.sqrt(precision)
+
+
+def _gamma_poisson(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
+    count_key, gamma_key = jax.random.split(key)
+    return random.poisson(count_key, _gamma(gamma_key, base.concentration, shape) / base.rate)
+
+
+def _bernoulli(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
+    return (random.uniform(key, shape) < base.probs).astype("int32")
+
+
+_SAMPLERS: dict[type, Callable[[Array, Any, tuple[int, ...]], Array]] = {
+    dist.BernoulliProbs: _bernoulli,
+    dist.BernoulliLogits: _bernoulli,
+    dist.CategoricalProbs: lambda key, d, shape: _category(key, d.probs, shape),
+    dist.Exponential: lambda key, d, shape: -jnp.log(random.uniform(key, shape)) / d.rate,
+    dist.GammaPoisson: _gamma_poisson,
+    dist.LogNormal: lambda key, d, shape: jnp.exp(d.loc + d.scale * random.normal(key, shape)),
+    dist.NegativeBinomial2: _gamma_poisson,
+    dist.Normal: lambda key, d, shape: d.loc + d.scale * random.normal(key, shape),
+    dist.Poisson: lambda key, d, shape: random.poisson(key, jnp.broadcast_to(d.rate, shape)),
+    dist.StudentT: _student,
+}

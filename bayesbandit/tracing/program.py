@@ -1,0 +1,189 @@
+"""A NumPyro function as a pytree that can be run on rows with given latents."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import biject_to
+
+from bayesbandit.core import Component
+from bayesbandit.tracing import distributions
+
+Latents = dict[str, Array]
+Sites = dict[str, dict[str, Any]]
+
+EXPECTED = "expected_reward"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A function and its untraced keyword arguments.
+
+    Sources compare by identity, so code compiled for one model never serves another.
+    """
+
+    function: Callable[..., Any]
+    settings: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "the model")
+
+    def takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.function).parameters
+
+
+class Site(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    discrete: bool
+
+
+class Program(Component):
+    """A model's function, with its traced parameters and the sites that it was found to have.
+
+    A `reward` is `[N]`, or a dict of `[N]` by site name where the model observes several sites.
+    """
+
+    params: dict[str, Any]
+    source: Source = eqx.field(static=True)
+    arms: int = eqx.field(static=True)
+    x_shape: tuple[int, ...] | None = eqx.field(static=True)
+    latents: tuple[Site, ...] = eqx.field(static=True, default=())
+    observed: tuple[Site, ...] = eqx.field(static=True, default=())
+    factors: tuple[str, ...] = eqx.field(static=True, default=())
+    overrides_mean: bool = eqx.field(static=True, default=False)
+
+    def run(
+        self,
+        value_of: Callable[[dict[str, Any]], Any],
+        arm: Array,
+        x: Array | None = None,
+        reward: Any = None,
+    ) -> Sites:
+        """Trace the function, asking `value_of(site)` for each value that is not observed."""
+        arguments = {**self.source.settings, **jax.tree.map(jnp.asarray, self.params)}
+        if self.x_shape is not None:
+            arguments["x"] = x
+        if reward is not None:
+            by_site = self.by_site(reward)
+            typed = {
+                site.name: _as_observed(by_site[site.name], site.discrete) for site in self.observed
+            }
+            single = typed["reward"] if list(typed) == ["reward"] else typed
+            arguments |= {"reward": single} if self.source.takes("reward") else typed
+
+        def unobserved(site: dict[str, Any]) -> Any:
+            return value_of(site) if site["type"] == "sample" and site["value"] is None else None
+
+        model = handlers.substitute(self.source.function, substitute_fn=unobserved)
+        return handlers.trace(handlers.seed(model, 0)).get_trace(arm, **arguments)
+
+    def sites(
+        self, latents: Latents, arm: Array, x: Array | None = None, reward: Any = None
+    ) -> Sites:
+        """The trace at given latents. Without rewards, the observed sites hold placeholders."""
+
+        def value_of(site: dict[str, Any]) -> Any:
+            return latents[site["name"]] if site["name"] in latents else plausible(site)
+
+        return self.run(value_of, arm, x, reward)
+
+    def by_site(self, reward: Any) -> dict[str, Any]:
+        """Rewards as a dict by observed site."""
+        return dict(reward) if isinstance(reward, Mapping) else {self.observed[0].name: reward}
+
+    def from_sites(self, values: Mapping[str, Any]) -> Any:
+        """The reverse of `by_site`."""
+        named = {site.name: values[site.name] for site in self.observed}
+        return named if len(named) > 1 else named[self.observed[0].name]
+
+    def sample_prior(self, key: Array, given: Latents | None = None) -> Latents:
+        """Draw the latents that are not `given`, each from its prior given the earlier ones."""
+        names = [site.name for site in self.latents]
+
+        def value_of(site: dict[str, Any]) -> Any:
+            name = site["name"]
+            if name not in names:
+                return plausible(site)
+            if given and name in given:
+                return given[name]
+            site_key = jax.random.fold_in(key, names.index(name))
+            return site["fn"].sample(site_key, site["kwargs"].get("sample_shape", ()))
+
+        sites = self.run(value_of, *self.blank_rows(1))
+        return {name: sites[name]["value"] for name in names}
+
+    def sample_reward(
+        self, key: Array, latents: Latents, arm: Array, x: Array | None = None
+    ) -> Any:
+        """Draw a reward for each row."""
+        names = [site.name for site in self.observed]
+
+        def value_of(site: dict[str, Any]) -> Any:
+            name = site["name"]
+            if name in latents:
+                return latents[name]
+            site_key = key if len(names) == 1 else jax.random.fold_in(key, names.index(name))
+            return distributions.draw(site_key, site["fn"])
+
+        sites = self.run(value_of, arm, x)
+        return self.from_sites({name: sites[name]["value"].astype(float) for name in names})
+
+    def expected_reward(self, latents: Latents, x: Array | None = None) -> Array:
+        """Each arm's expected reward `[K]`, at features `x[K, ...]` if the model takes any."""
+        return self.row_means(self.sites(latents, jnp.arange(self.arms, dtype="int32"), x))
+
+    def row_means(self, sites: Sites) -> Array:
+        """The expected reward of each row of a trace."""
+        if self.overrides_mean:
+            return jnp.asarray(sites[EXPECTED]["value"]).astype(float)
+        return distributions.mean(sites[self.observed[0].name]["fn"])
+
+    def signal_to_noise(self, latents: Latents, x: Array | None = None) -> Array:
+        """The largest ratio of a reward's mean to its sd; infinite where either is unknown."""
+        sites = self.sites(latents, jnp.arange(self.arms, dtype="int32"), x)
+        bases = [distributions.unwrapped(sites[s.name]["fn"], masks=True) for s in self.observed]
+        try:
+            ratios = [jnp.max(jnp.abs(base.mean) / jnp.sqrt(base.variance)) for base in bases]
+        except NotImplementedError:
+            return jnp.asarray(jnp.inf)
+        return jnp.stack(ratios).max()
+
+    def blank_rows(self, rows: int) -> tuple[Array, Array | None]:
+        """Arms and features for a run whose rows do not matter."""
+        x = None if self.x_shape is None else jnp.ones((rows, *self.x_shape))
+        return jnp.zeros(rows, "int32"), x
+
+
+def log_density(site: dict[str, Any]) -> Array:
+    """The log density of a sample site's value, entry by entry."""
+    density = site["fn"].log_prob(site["value"])
+    return density if site["scale"] is None else site["scale"] * density
+
+
+def site_shape(site: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
+
+
+def plausible(site: dict[str, Any], noise: Callable[..., Array] = jnp.zeros) -> Array:
+    """A value in a site's support, found without its sampler, and moved by `noise(shape)`."""
+    support, shape = distributions.base_support(site["fn"]), site_shape(site)
+    if not support.is_discrete:
+        transform = biject_to(support)
+        return transform(noise(transform.inverse_shape(shape)))
+    lowest = support.feasible_like(jnp.zeros(shape, "int32"))
+    lowest = lowest if hasattr(support, "values") else jnp.asarray(lowest).astype("int32")
+    if support.event_dim:
+        return lowest
+    return jnp.where((noise(shape) > 0) & support(lowest + 1), lowest + 1, lowest)
+
+
+def _as_observed(reward: Array, discrete: bool) -> Array:
+    return jnp.asarray(reward).astype(int if discrete else float)
