@@ -1,7 +1,6 @@
 """Checks on users' arguments. Each error names the argument and says what it should be."""
 
 import difflib
-import numbers
 from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
@@ -17,13 +16,13 @@ def count(name: str, value: Any, least: int = 1, most: int | None = None) -> int
     """A whole number. `1e6` counts as one."""
     if hasattr(value, "item") and np.ndim(value) == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a whole number, but it is {value!r}.")
     if value % 1 != 0 or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, but it is {value}.")
     if most is not None and value > most:
         raise ValueError(f"{name} must be at most {most:,}, but it is {value:,}.")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)
 
 
 def array(

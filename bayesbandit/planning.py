@@ -1,4 +1,4 @@
-"""Bounds and sample sizes for planning a study. `means` is `[K]`, or `[..., K]` for many instances."""
+"""Bounds and sample sizes for planning. `means` is `[K]`, or `[..., K]` for many instances."""
 
 import math
 from typing import Any
@@ -40,7 +40,7 @@ def lai_robbins(means: ArrayLike, sd: ArrayLike | None = None) -> Any:
 
 
 def epsilon_first_pulls(arms: int, alpha: float, delta: float) -> int:
-    """Pulls of each arm after which the leader is within `alpha` of the best, but with chance `delta`.
+    """Pulls of each arm that put the leader within `alpha` of the best, with chance 1 - `delta`.
 
     For rewards in [0, 1], Hoeffding's inequality gives ceil(2 ln(2K / delta) / alpha^2).
 
@@ -88,9 +88,10 @@ def ucb_regret_bound(
 ) -> Any:
     """An upper bound on the regret of UCB.
 
-    For `UCB(2, scale)`, with rewards in an interval of length `scale`, it is the sum over suboptimal
-    arms of 8 scale^2 ln T / gap + (1 + pi^2 / 3) gap. For `UCB(4, scale, fixed_horizon=True)`, with
-    `scale`-subgaussian noise, the terms are 16 scale^2 ln T / gap + 3 gap.
+    For `UCB(2, scale)`, with rewards in an interval of length `scale`, it is the sum over
+    suboptimal arms of 8 scale^2 ln T / gap + (1 + pi^2 / 3) gap. For `UCB(4, scale,
+    fixed_horizon=True)`, with `scale`-subgaussian noise, the terms are 16 scale^2 ln T / gap + 3
+    gap.
     """
     _, gaps = _gaps(means)
     growth = checks.number("scale", scale, above=0) ** 2 * math.log(checks.count("rounds", rounds))

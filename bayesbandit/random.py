@@ -6,6 +6,7 @@ other, and a key gives the same draws, up to rounding, in float32 and in float64
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ __all__ = [
     "normal",
     "poisson",
     "priorities",
+    "split",
     "uniform",
 ]
 
@@ -37,6 +39,11 @@ _NORMAL_SPAN = 21.0  # -log(4 p (1 - p)) at _LARGEST_Z
 _GAMMA_DEGREES = (12, 8, 5, 2)  # in z / sqrt(shape), for each power of 1 / shape
 _SMALL_RATE, _SMALL_RATE_TERMS = 12.0, 44
 _MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
+
+
+def split(key: Array, count: int = 2) -> tuple[Array, ...]:
+    """The keys that `jax.random.split` gives, made one by one, which compiles to faster code."""
+    return tuple(jax.random.fold_in(key, index) for index in range(count))
 
 
 def uniform(key: Array, shape: tuple[int, ...] = ()) -> Array:
@@ -84,7 +91,7 @@ def logit_beta(key: Array, alpha: Array, beta: Array, smallest: ArrayLike | None
     draw = jnp.log(alpha / beta) + (wins - losses)
 
     def lowered() -> Array:
-        first, second = (jax.random.fold_in(key, i) for i in range(2))
+        first, second = split(key)
         return draw + (_lowering(first, alpha) - _lowering(second, beta))
 
     smallest = jnp.minimum(alpha, beta) if smallest is None else smallest
@@ -106,9 +113,9 @@ def poisson(key: Array, rate: Array) -> Array:
     # Large rates: the Cornish-Fisher expansion of the quantile.
     z, root = _normal_from(word), jnp.sqrt(jnp.maximum(rate, _SMALL_RATE))
     skew = (
-        _horner([1 / 3, 1 / 6], z * z)
-        - z * _horner([1 / 36, 1 / 72], z * z) / root
-        + _horner([-8 / 405, 7 / 810, 1 / 270], z * z) / root**2
+        _polynomial([1 / 3, 1 / 6], z * z)
+        - z * _polynomial([1 / 36, 1 / 72], z * z) / root
+        + _polynomial([-8 / 405, 7 / 810, 1 / 270], z * z) / root**2
     )
     return jnp.where(rate < _SMALL_RATE, count, jnp.maximum(jnp.floor(rate + root * z + skew), 0))
 
@@ -121,7 +128,7 @@ def categorical(key: Array, probs: Array) -> Array:
 
 def priorities(key: Array, size: int) -> Array:
     """Distinct random words `[size]`, by which to break ties."""
-    return _priorities(words(key)[0], size)
+    return _priorities(_salt(key), size)
 
 
 def argmax(key: Array, scores: Array) -> Array:
@@ -131,11 +138,12 @@ def argmax(key: Array, scores: Array) -> Array:
     score is NaN or if none is above minus infinity.
     """
     ranks = _ranks(scores)
-    top, salt = ranks.max(), words(key)[0]
+    top, salt = ranks.max(), _salt(key)
     winner = jnp.where(ranks == top, _priorities(salt, scores.size), 0).max()
     index = (_unscramble(winner) ^ salt).astype(np.int32)
     infinity = np.array(np.inf, f"f{ranks.dtype.itemsize}").view(ranks.dtype)
-    return jnp.where((top > -infinity) & (top <= infinity), index, np.int32(NO_ARM))
+    index = jnp.where((top > -infinity) & (top <= infinity), index, np.int32(NO_ARM))
+    return lax.optimization_barrier(index)  # or each of its many users would recompute it
 
 
 def _ranks(scores: Array) -> Array:
@@ -144,6 +152,12 @@ def _ranks(scores: Array) -> Array:
     bits = lax.bitcast_convert_type(scores, np.dtype(f"i{scores.dtype.itemsize}"))
     magnitude = bits & jnp.iinfo(bits.dtype).max
     return jnp.where(scores < 0, -magnitude, magnitude)
+
+
+def _salt(key: Array) -> Array:
+    """A key's own words are random enough to be scrambled further."""
+    data = jax.random.key_data(key)
+    return data[0] ^ data[1]
 
 
 def _priorities(salt: Array, size: int) -> Array:
@@ -166,7 +180,7 @@ def _normal_from(word: Array) -> Array:
     upper = word >= np.uint32(2**31)
     tail = (jnp.where(upper, ~word, word).astype(np.int32).astype(float) + 0.5) * 2.0**-32
     depth = jnp.log(4 * tail * (1 - tail)) * (-1 / _NORMAL_SPAN)
-    size = (1 - 2 * tail) * _horner(_normal_coefficients(), depth)
+    size = (1 - 2 * tail) * _polynomial(_normal_coefficients(), depth)
     return jnp.where(upper, size, -size)
 
 
@@ -174,7 +188,9 @@ def _log_gamma_from(word: Array, shape: Array) -> Array:
     """The quantile of log(G / shape) at (word + 1/2) / 2^32, for shapes of at least 1."""
     spread = lax.rsqrt(shape)
     leading = _normal_from(word) * spread
-    return _horner([_horner(row, leading) for row in _gamma_coefficients()], spread * spread)
+    return _polynomial(
+        [_polynomial(row, leading) for row in _gamma_coefficients()], spread * spread
+    )
 
 
 def _lowering(key: Array, shape: Array) -> Array:
@@ -183,11 +199,13 @@ def _lowering(key: Array, shape: Array) -> Array:
     return jnp.where(shape < 1, change, 0)
 
 
-def _horner(coefficients: Sequence[float] | Sequence[Array], x: Array) -> Array:
-    total = coefficients[-1] * x
-    for coefficient in coefficients[-2:0:-1]:
-        total = (total + coefficient) * x
-    return total + coefficients[0]
+def _polynomial(coefficients: Sequence[Any], x: Array) -> Array:
+    """Estrin's scheme, whose short chains of dependent steps run faster than Horner's one."""
+    terms = list(coefficients)
+    while len(terms) > 1:
+        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 @cache

@@ -28,7 +28,11 @@ def wrap(data: ArrayLike) -> Array:
 
 def words(key: Array, shape: tuple[int, ...] = ()) -> tuple[Array, Array]:
     """Two independent arrays of random 32-bit words."""
-    return _encrypt(key, jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape))
+    left, right = _encrypt(key, jax.lax.iota(np.uint32, math.prod(shape)).reshape(shape))
+    if left.size == 1:
+        return left, right
+    # A processor overlaps the iterations of two short loops better than those of one long one.
+    return jax.lax.optimization_barrier(left), jax.lax.optimization_barrier(right)
 
 
 def split(key: Array, shape: tuple[int, ...]) -> Array:

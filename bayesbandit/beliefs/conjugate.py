@@ -153,7 +153,7 @@ class NormalInverseGamma(Conjugate):
 
     def parameters(self, key: Array) -> dict[str, Array]:
         loc, kappa, alpha, beta = self._posterior()
-        noise_key, mean_key = jax.random.split(key)
+        noise_key, mean_key = random.split(key)
         log_precision = jnp.log(alpha / beta) + random.log_gamma(noise_key, alpha, self.alpha)
         # Vague priors draw variances that overflow, and the arm must still get a finite score.
         log_sd = jnp.minimum(-log_precision / 2, np.log(jnp.finfo(loc.dtype).max) / 2)

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.scipy.special import gammaln, ndtri
 from jax.typing import ArrayLike
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(14)
 _DEPTH = 13.0  # the quadrature stops where the density has fallen by this many e-folds
-_TOLERANCE, _MOST_STEPS = 3e-3, 40  # Newton's error is the square of its last step
+_TOLERANCE, _MOST_STEPS = 0.05, 40  # Halley's error is the cube of the one before
 
 
 def deviance(a: Array, b: Array, offset: Array) -> tuple[Array, Array]:
@@ -37,6 +37,7 @@ def crossing(a: Array, b: Array, depth: ArrayLike, steps: int = 4) -> Array:
     near = jnp.log1p(rise / p) - jnp.log1p(-jnp.minimum(rise / q, 1))
     offset = jnp.minimum(near, (rate + jnp.log1p(b / a)) / q)
     for _ in range(steps):
+        offset = lax.optimization_barrier(offset)  # short loops pipeline better
         fall, slope = deviance(a, b, offset)
         offset = offset - jnp.where(slope > 0, (fall - depth) / slope, 0)
     return offset
@@ -44,30 +45,37 @@ def crossing(a: Array, b: Array, depth: ArrayLike, steps: int = 4) -> Array:
 
 def upper_offset(a: Array, b: Array, tail: ArrayLike) -> Array:
     """The offset that is exceeded with probability `tail`."""
-    a, b, tail = jnp.broadcast_arrays(a, b, jnp.asarray(tail, float))
-    above, below = jnp.log(tail), jnp.log1p(-tail)
+    (a, b), tail = jnp.broadcast_arrays(a, b), jnp.asarray(tail, float)
+    above, below, z = jnp.log(tail), jnp.log1p(-tail), -ndtri(tail)
+    curvature = a * (b / (a + b))
     log_peak = (
-        0.5 * jnp.log(a * (b / (a + b)) / (2 * np.pi))
-        + _stirling(a + b)
-        - _stirling(a)
-        - _stirling(b)
+        0.5 * jnp.log(curvature / (2 * np.pi)) + _stirling(a + b) - _stirling(a) - _stirling(b)
     )
-    # Chernoff's bounds bracket the answer, and a normal approximation starts the search.
-    lowest, highest = -crossing(b, a, -below, 1), crossing(a, b, -above, 1)
-    z = -ndtri(tail)
-    start = jnp.sign(z) * crossing(*_facing(z > 0, a, b), z**2 / 2, 2) + (1 / b - 1 / a) / 3
+    lowest, highest = -crossing(b, a, -below, 0), crossing(a, b, -above, 1)  # Chernoff's bounds
 
     def step(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
         offset, _, steps = state
         right = offset > 0
-        fall, width = _tail(*_facing(right, a, b), jnp.abs(offset))
+        fall, slope, width = _tail(*_facing(right, a, b), jnp.abs(offset))
         error = log_peak - fall + jnp.log(width) - jnp.where(right, above, below)
-        offset = offset + jnp.where(right, error, -error) * width
+        halley = 1 + jnp.clip(error * (1 - slope * width) / 2, -0.25, 0.25)
+        offset = offset + jnp.where(right, error, -error) * width / halley
         return jnp.clip(offset, lowest, highest), jnp.abs(error).max(), steps + 1
 
-    # The log of a tail is concave, so Newton's method converges from either side.
-    initial = (jnp.clip(start, lowest, highest), jnp.asarray(jnp.inf, a.dtype), 0)
+    # The log of a tail is concave, so the search converges from either side.
+    start = jnp.clip(_saddlepoint(a, b, curvature, z), lowest, highest)
+    initial = (start, jnp.asarray(jnp.inf, a.dtype), 0)
     return lax.while_loop(lambda s: (s[1] > _TOLERANCE) & (s[2] < _MOST_STEPS), step, initial)[0]
+
+
+def _saddlepoint(a: Array, b: Array, curvature: Array, z: Array) -> Array:
+    """About the offset at normal quantile z, from Barndorff-Nielsen's r*."""
+    a, b = _facing(z > 0, a, b)
+    root = jnp.maximum(jnp.abs(z), 0.02)
+    offset = crossing(a, b, root**2 / 2, 2)
+    slope = deviance(a, b, offset)[1]
+    offset = offset - jnp.log(slope / (root * jnp.sqrt(curvature))) / slope
+    return jnp.where(z > 0, offset, -offset)
 
 
 def _facing(right: Array, a: Array, b: Array) -> tuple[Array, Array]:
@@ -75,14 +83,18 @@ def _facing(right: Array, a: Array, b: Array) -> tuple[Array, Array]:
     return jnp.where(right, a, b), jnp.where(right, b, a)
 
 
-def _tail(a: Array, b: Array, offset: Array) -> tuple[Array, Array]:
-    """The deviance at a positive offset, and the mass beyond it over the density there."""
-    fall, _ = deviance(a, b, offset)
+def _tail(a: Array, b: Array, offset: Array) -> tuple[Array, Array, Array]:
+    """The deviance at a positive offset, its slope, and the mass beyond over the density there."""
+    fall, slope = deviance(a, b, offset)
     span = crossing(a, b, fall + _DEPTH, 1) - offset
     # Squaring crowds the nodes at the start, where tiny shapes have a sharp bend.
     root = ((_NODES + 1) / 2).reshape(-1, *[1] * a.ndim)
     falls, _ = deviance(a, b, offset + span * root**2)
-    return fall, span * (_WEIGHTS.reshape(root.shape) * root * jnp.exp(fall - falls)).sum(axis=0)
+    return (
+        fall,
+        slope,
+        span * (_WEIGHTS.reshape(root.shape) * root * jnp.exp(fall - falls)).sum(axis=0),
+    )
 
 
 def _exp_remainder(x: Array) -> Array:

@@ -29,8 +29,8 @@ class Beta(Marginals):
 
     alpha: Array
     beta: Array
-    low: ArrayLike = 0.0
-    width: ArrayLike = 1.0
+    low: Array | float = 0.0
+    width: Array | float = 1.0
 
     def mean(self) -> Array:
         return self.low + self.width * (self.alpha / (self.alpha + self.beta))

@@ -38,8 +38,9 @@ class Generative(Environment):
         self.latents = _checked_truth(self.program, {} if truth is None else truth)
         if self.program.factors and len(self.latents) < len(self.program.latents):
             raise ModelError(
-                f"Site {self.program.factors[0]!r} adds a factor to the prior of {self.program.source.name}"
-                ", so its latents cannot be drawn. Give them all: model.environment(truth={...})."
+                f"Site {self.program.factors[0]!r} adds a factor to the prior of "
+                f"{self.program.source.name}, so its latents cannot be drawn. Give them all: "
+                "model.environment(truth={...})."
             )
         self.space, self.means, self.best = prepared_space(space, len(labels)), None, None
         ratio = self._signal_to_noise(list(supports.values()))
@@ -107,7 +108,8 @@ def _checked_truth(program: Program, truth: Any) -> Latents:
     for name, value in truth.items():
         if name not in sites:
             raise ValueError(
-                f"truth names {name!r}, which is not a latent site. {checks.suggestion(name, sites)}"
+                f"truth names {name!r}, which is not a latent site. "
+                f"{checks.suggestion(name, sites)}"
             )
         array = checks.array(f"truth[{name!r}]", value)
         if sites[name].shape not in (array.shape, array.shape[1:]) or array.size == 0:
@@ -122,8 +124,8 @@ def _checked_truth(program: Program, truth: Any) -> Latents:
             for name, possible in _possible(program, latents).items():
                 if not possible:
                     raise ValueError(
-                        f"truth[{name!r}] holds a value that its prior rules out. Give values within "
-                        "the site's support."
+                        f"truth[{name!r}] holds a value that its prior rules out. Give values "
+                        "within the site's support."
                     )
     return latents  # type: ignore[return-value]
 

@@ -77,7 +77,8 @@ class _Stationary(Environment):
         if self.means.ndim == 2 and len(self.means) != replicates:
             raise ValueError(
                 f"means has {len(self.means)} rows, one for each replicate, but replicates is "
-                f"{replicates}. Pass replicates={len(self.means)}, or repeat the rows with np.repeat."
+                f"{replicates}. Pass replicates={len(self.means)}, or repeat the rows with "
+                "np.repeat."
             )
         return self.replace(labels=())
 

@@ -5,7 +5,8 @@ leaves the last to a handful of arms, and is several times slower for it. Here c
 for one replicate or particle, and each runs in its own SIMD lane.
 """
 
-from bayesbandit.lanes.compiling import jit
-from bayesbandit.lanes.mapping import Lanes, is_lanes, one_lane, spread, vmap
+from bayesbandit.lanes.compiling import TRACING, jit
+from bayesbandit.lanes.mapping import vmap
+from bayesbandit.lanes.values import Lanes, is_lanes, one_lane, spread
 
-__all__ = ["Lanes", "is_lanes", "jit", "one_lane", "spread", "vmap"]
+__all__ = ["TRACING", "Lanes", "is_lanes", "jit", "one_lane", "spread", "vmap"]

@@ -1,10 +1,14 @@
 """`jax.jit` with the XLA settings under which mapped code is fast on a CPU."""
 
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import jax
+
+TRACING = threading.RLock()
+"""Held while users' code is traced: NumPyro has one stack of handlers for all threads."""
 
 _ALWAYS_OFF = ("cpu-parallel-task-assigner",)  # our own threads fill the cores
 # Some XLA versions drop optimisation barriers before fusing. Keeping them rules out the pass that
@@ -15,7 +19,13 @@ _OFF_UNLESS_TINY = ("cse_barrier_expander", "small-while-loop-hoisting")
 @cache
 def jit(function: Callable[..., Any], *, tiny: bool = False, static: tuple[int, ...] = ()) -> Any:
     """Compile `function`, whose arguments at the positions `static` are not traced."""
-    return jax.jit(function, static_argnums=static, compiler_options=_options(tiny))
+
+    @wraps(function)
+    def locked(*arguments: Any) -> Any:
+        with TRACING:
+            return function(*arguments)
+
+    return jax.jit(locked, static_argnums=static, compiler_options=_options(tiny))
 
 
 @cache

@@ -19,15 +19,16 @@ CALLS = {
 """Primitives that only call a jaxpr, and the parameter that holds it."""
 
 ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type
-    copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le
-    lgamma log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
-    xor""".split()
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor""".split()
 )
 REDUCTIONS = frozenset(
-    "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum argmax argmin".split()
+    """reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum argmax argmin""".split()
 )
+LOOKUPS = frozenset({"dynamic_slice", "gather"})  # in their first operand
 _RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 
 
@@ -104,7 +105,7 @@ def _unrolled(equation: Any) -> Callable[..., jax.Array] | None:
         name not in ("random_fold_in", "random_split", "random_bits")
         or str(equation.invars[0].aval.dtype) != "key<fry>"
         or any(atom.aval.shape for atom in equation.invars)
-        or not jax.config.jax_threefry_partitionable
+        or not jax.threefry_partitionable.value
     ):
         return None
     if name == "random_fold_in":
@@ -121,6 +122,8 @@ def _mark_stored(operation: Operation) -> None:
     name = operation.equation.primitive.name
     if name in REDUCTIONS:
         operation.inputs[0].stored = True
+    elif name in LOOKUPS:
+        operation.inputs[1].stored = operation.outputs[0].stored = True
     elif name in ELEMENTWISE or name in _RESHAPES:
         result = operation.outputs[0]
         for operand in operation.inputs:

@@ -1,41 +1,15 @@
 """Evaluate a traced function over many lanes at once, one operation at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bayesbandit.lanes.graph import ELEMENTWISE, flatten
-
-
-class Lanes(NamedTuple):
-    """An array with one value for each lane, along its last axis. Other arrays are shared."""
-
-    data: Any
-
-
-def is_lanes(value: Any) -> bool:
-    return isinstance(value, Lanes)
-
-
-def spread(value: Any, lanes: int) -> Lanes:
-    """Give each lane its own copy of a shared value."""
-    if is_lanes(value):
-        return value
-    return Lanes(lax.broadcast_in_dim(value, (*jnp.shape(value), lanes), range(jnp.ndim(value))))
-
-
-def one_lane(tree: Any) -> Any:
-    """The shapes and types that one lane sees."""
-
-    def seen(leaf: Any) -> jax.ShapeDtypeStruct:
-        aval = jax.typeof(leaf.data if is_lanes(leaf) else leaf)
-        shape = aval.shape[:-1] if is_lanes(leaf) else aval.shape
-        return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
-
-    return jax.tree.map(seen, tree, is_leaf=is_lanes)
+from bayesbandit.lanes.graph import flatten
+from bayesbandit.lanes.operations import apply, bind
+from bayesbandit.lanes.values import Lanes, count_lanes, is_lanes, one_lane, spread
 
 
 def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,52 +43,14 @@ def _evaluate(closed: Any, arguments: Sequence[Any]) -> list[Any]:
         with equation.ctx.manager:
             if name in _CONTROL_FLOW and not equation.effects:
                 results = _CONTROL_FLOW[name](equation, operands)
-            elif _count(operands) is None:
-                results = _bind(equation, *operands)
-            elif name in ELEMENTWISE:
-                results = _elementwise(equation, operands)
+            elif count_lanes(operands) is None:
+                results = bind(equation, *operands)
             else:
-                results = _general(equation, operands)
+                results = apply(equation, operands)
         for value, result in zip(outputs, results, strict=True):
             stored = value.stored and value in live
             known[value] = lax.optimization_barrier(result) if stored else result
     return [known.get(value, value.constant) for value in graph.outputs]
-
-
-def _count(operands: Sequence[Any]) -> int | None:
-    """The number of lanes, if any operand has them."""
-    return next((value.data.shape[-1] for value in operands if is_lanes(value)), None)
-
-
-def _bind(equation: Any, *operands: Any) -> list[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
-
-
-def _elementwise(equation: Any, operands: Sequence[Any]) -> list[Lanes]:
-    shape = (*equation.outvars[0].aval.shape, _count(operands))
-
-    def widened(operand: Any) -> Any:
-        data = operand.data if is_lanes(operand) else operand
-        if jnp.shape(data) == shape or (
-            jnp.ndim(data) == 0 and equation.primitive.name != "select_n"
-        ):
-            return data
-        axes = range(jnp.ndim(data) - is_lanes(operand))
-        return lax.broadcast_in_dim(data, shape, [*axes, *[len(shape) - 1] * is_lanes(operand)])
-
-    return [Lanes(*_bind(equation, *map(widened, operands)))]
-
-
-def _general(equation: Any, operands: Sequence[Any]) -> list[Lanes]:
-    """Leave the operation to `jax.vmap`. XLA cancels most of the transposes that this adds."""
-    mapped = jax.vmap(
-        lambda *arrays: _bind(equation, *arrays),
-        in_axes=[-1 if is_lanes(operand) else None for operand in operands],
-        out_axes=-1,
-    )
-    return [Lanes(data) for data in mapped(*(x.data if is_lanes(x) else x for x in operands))]
 
 
 def _varying(closed: Any, varies: Sequence[bool]) -> list[bool]:
@@ -151,7 +87,7 @@ def _select(chosen: Any, first: Sequence[Lanes], second: Sequence[Lanes]) -> lis
 
 def _cond(equation: Any, operands: list[Any]) -> list[Any]:
     index, *arguments = operands
-    branches, lanes = equation.params["branches"], _count(operands)
+    branches, lanes = equation.params["branches"], count_lanes(operands)
     each = [_varying(branch, [*map(is_lanes, arguments)]) for branch in branches]
     varies = [is_lanes(index) or any(flags) for flags in zip(*each, strict=True)]
 
@@ -162,19 +98,17 @@ def _cond(equation: Any, operands: list[Any]) -> list[Any]:
         return lax.switch(index, [taking(branch) for branch in branches])
     # A branch that no lane takes is skipped.
     results = taking(branches[0])()
+
+    def overwrite(chosen: Any, branch: Any, old: list[Any]) -> list[Any]:
+        return lax.cond(chosen.any(), lambda: _select(chosen, taking(branch)(), old), lambda: old)
+
     for number, branch in enumerate(branches[1:], 1):
-        chosen = index.data == number
-        results = lax.cond(
-            chosen.any(),
-            lambda old, run=taking(branch), chosen=chosen: _select(chosen, run(), old),
-            lambda old: old,
-            results,
-        )
+        results = overwrite(index.data == number, branch, results)
     return results
 
 
 def _while(equation: Any, operands: list[Any]) -> list[Any]:
-    params, lanes = equation.params, _count(operands)
+    params, lanes = equation.params, count_lanes(operands)
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     test_constants, constants, carry = operands[:first], operands[first:second], operands[second:]
     test, body = params["cond_jaxpr"], params["body_jaxpr"]
@@ -184,7 +118,7 @@ def _while(equation: Any, operands: list[Any]) -> list[Any]:
 
     def running(carry: list[Any]) -> Any:
         (going,) = _evaluate(test, [*test_constants, *carry])
-        return spread(going, lanes).data if uneven else going  # type: ignore[arg-type]
+        return spread(going, lanes).data if uneven else going
 
     def step(carry: list[Any]) -> list[Any]:
         stepped = _spread_where(varies, _evaluate(body, [*constants, *carry]), lanes)
@@ -194,7 +128,7 @@ def _while(equation: Any, operands: list[Any]) -> list[Any]:
 
 
 def _scan(equation: Any, operands: list[Any]) -> list[Any]:
-    params, lanes = equation.params, _count(operands)
+    params, lanes = equation.params, count_lanes(operands)
     body = params["jaxpr"]
 
     # JAX versions record the layout differently, but scanned arrays always have one more axis.

@@ -21,6 +21,7 @@ from bayesbandit.tracing import (
     check_signature,
     find_conjugacy,
 )
+from bayesbandit.tracing.captured import with_own_arrays
 
 INFERENCES = ("auto", "conjugate")
 
@@ -32,8 +33,8 @@ class Model:
     ----------
     fn
         `fn(arm, x=None, reward=None, **params)`, called on N rows; `x` may be left out. `arm` holds
-        indices from 0, and the site "reward" observes `reward`. Arms are ranked by that site's mean,
-        or by a deterministic site "expected_reward" if there is one.
+        indices from 0, and the site "reward" observes `reward`. Arms are ranked by that site's
+        mean, or by a deterministic site "expected_reward" if there is one.
     arms
         The number of arms, or their labels.
     params
@@ -58,6 +59,7 @@ class Model:
         if not isinstance(params, Mapping | None):
             raise TypeError(f"params must be a dict by name, but it is {checks.brief(params)}.")
         self.fn = fn
+        self._snapshot = with_own_arrays(fn, snapshot=True)
         self.labels: checks.Labels | None = checks.labels(arms)
         self._set_params(dict(params or {}), None)
 
@@ -110,7 +112,9 @@ class Model:
         self._bindings: dict[Any, Binding] = {}
         settings = {name: value for name, value in params.items() if not _is_traced(value)}
         reusable = previous is not None and _identical(settings, previous.settings)
-        self._source: Source = previous if previous and reusable else Source(self.fn, settings)
+        self._source: Source = (
+            previous if previous and reusable else Source(self._snapshot, settings)
+        )
         check_signature(self._source, params)
         if self.labels is not None and not self._source.takes("x"):
             self._bind(self.labels, None)
@@ -131,8 +135,8 @@ class Model:
     def _proof(self, binding: "Binding") -> Conjugacy:
         if binding.proof is None:
             raise ModelError(
-                f"{self._source.name} is not conjugate: {binding.obstacle}. Exact updates need one of "
-                "Beta-Bernoulli, Gamma-Poisson, Gamma-Exponential, Normal-Normal, "
+                f"{self._source.name} is not conjugate: {binding.obstacle}. Exact updates need "
+                "one of Beta-Bernoulli, Gamma-Poisson, Gamma-Exponential, Normal-Normal, "
                 "Normal-Inverse-Gamma or Dirichlet-Categorical, with fixed hyperparameters."
             )
         return binding.proof
@@ -147,13 +151,13 @@ class Model:
             return
         if len(labels) != len(self.labels):
             raise ValueError(
-                f"The model has {len(self.labels)} arms, but the environment has {len(labels)}. Give "
-                "both the same arms."
+                f"The model has {len(self.labels)} arms, but the environment has {len(labels)}. "
+                "Give both the same arms."
             )
         if checks.is_named(labels) and checks.is_named(self.labels) and labels != self.labels:
             raise ValueError(
-                f"The model's arms are {checks.brief(list(self.labels))}, but the environment's are "
-                f"{checks.brief(list(labels))}. Give both the same labels in the same order."
+                f"The model's arms are {checks.brief(list(self.labels))}, but the environment's "
+                f"are {checks.brief(list(labels))}. Give both the same labels in the same order."
             )
 
     def _check_rewards(self, problem: Problem, binding: "Binding") -> None:

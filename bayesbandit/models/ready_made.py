@@ -42,7 +42,7 @@ class ReadyMade(Model):
             self._traced_params(self.labels)
 
     def with_params(self, **changes: Any) -> Self:
-        return type(self)(**self.params | changes, arms=self.labels)  # type: ignore[call-arg]
+        return type(self)(**self.params | changes, arms=self.labels)
 
     def __repr__(self) -> str:
         shown = {name: _plain(value) for name, value in self.params.items()}
@@ -170,7 +170,7 @@ def dirichlet_categorical(arm: Array, reward: Any = None, *, values: Array, alph
 
 
 class DirichletCategorical(ReadyMade):
-    """`probs ~ Dirichlet(alpha)` for each arm, and the reward is one of `values`, such as 1 to 5 stars.
+    """`probs ~ Dirichlet(alpha)` for each arm, and the reward is one of `values`.
 
     `alpha` is one number, one for each value, or `[arms, values]`.
     """

@@ -70,7 +70,7 @@ class ExploreThenCommit(_Committing):
 
 
 class EpsilonFirst(_Committing):
-    """Choose at random for the first `floor(epsilon T)` of T rounds, then keep the best sample mean.
+    """Choose at random for `floor(epsilon T)` of T rounds, then keep the best sample mean.
 
     An arm that chance left out is pulled before the commitment. `planning.epsilon_first_pulls`
     suggests how long to explore.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -57,7 +56,7 @@ class EpsilonDecreasing(BeliefPolicy):
 
 def mix(key: Array, epsilon: ArrayLike, scores: Array, space: Space) -> Decision:
     """A random action with probability `epsilon`, and otherwise the best."""
-    coin_key, arm_key = jax.random.split(key)
+    coin_key, arm_key = random.split(key)
     explore = random.uniform(coin_key) < epsilon
     arm = jnp.where(explore, space.random(arm_key), space.best(arm_key, scores))
     even, greedy = space.best_probs(jnp.zeros(space.arms)), space.best_probs(scores)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import checks
+from bayesbandit import checks, random
 from bayesbandit.beliefs.log_odds import crossing
 from bayesbandit.core import Belief, Context, Decision, Problem, Space, Support
 from bayesbandit.models import Model
@@ -36,13 +36,13 @@ class Thompson(BeliefPolicy):
         self.model, self.inference = required_model(model, "Thompson"), inference
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
-        draw_key, tie_key = jax.random.split(key)
+        draw_key, tie_key = random.split(key)
         sample = self.belief.sample_order if space.ordinal else self.belief.sample
         return Decision(space.best(tie_key, sample(draw_key, context)))
 
 
 class Greedy(BeliefPolicy):
-    """Pull each arm once, then follow the best sample mean; with `model`, the best posterior mean."""
+    """Follow the best sample mean, untried arms first; with `model`, the best posterior mean."""
 
     def __init__(self, model: Model | Belief | None = None, inference: Any = "auto") -> None:
         self.model, self.inference = model, inference

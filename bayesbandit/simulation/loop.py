@@ -240,7 +240,7 @@ def _settled(plan: Plan, state: State) -> State:
 
     The rest, such as priors and tables, stays shared.
     """
-    kept = []
+    kept: list[bool] = []
 
     def play(state: State, zero: Array) -> tuple[State]:
         stepped = _play_batch(plan._replace(batch=1), state, zero, zero + 1)[0]
@@ -293,7 +293,7 @@ def _check_same_shapes(before: State, after: State) -> None:
                     f"{name}.{method} changes the shape of {field} from {old_shapes.get(field)} to "
                     f"{new_shapes.get(field)}. Give it its final shape in prepare or reset."
                 )
-        if jax.tree.structure(getattr(before, part)) != jax.tree.structure(getattr(after, part)):
+        if len({jax.tree.structure(getattr(state, part)) for state in (before, after)}) > 1:
             raise TypeError(f"{name}.{method} changes a static field. Only arrays can change.")
 
 

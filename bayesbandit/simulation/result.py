@@ -118,8 +118,8 @@ class Result:
         constant = self._environment.lai_robbins() if lai_robbins is True else lai_robbins
         if constant is None:
             raise ValueError(
-                "This environment does not know its Lai-Robbins constant. Pass it as lai_robbins=C; "
-                "planning.lai_robbins computes it."
+                "This environment does not know its Lai-Robbins constant. Pass it as "
+                "lai_robbins=C; planning.lai_robbins computes it."
             )
         values = self.best_share if what == "best_share" else self.metrics[what]
         bound = None if constant is False else checks.number("lai_robbins", constant, least=0)

@@ -148,9 +148,9 @@ class Run:
                     "parameters: a very vague prior can draw a mean that overflows."
                 )
             raise SimulationError(
-                f"Policy {self.name!r} chose no valid arm {where}: a score was NaN, all scores were "
-                f"minus infinity, or the arm was outside 0 to {self.space.arms - 1}. Look for 0 / 0 "
-                "and inf * 0 on arms without data."
+                f"Policy {self.name!r} chose no valid arm {where}: a score was NaN, all scores "
+                f"were minus infinity, or the arm was outside 0 to {self.space.arms - 1}. Look "
+                "for 0 / 0 and inf * 0 on arms without data."
             )
         for name, values in totals.items():
             if not np.isfinite(values).all():

@@ -84,7 +84,7 @@ def simulate(
         prepared = {name: _prepared(name, policy, problem) for name, policy in named.items()}
     float64 = (
         precision == "float64"
-        or bool(jax.config.jax_enable_x64)
+        or jax.enable_x64.value
         or needs_float64(problem, rounds, (world, list(prepared.values())))
     )
     width = problem.arms * math.prod(problem.x_shape or ())
@@ -137,7 +137,7 @@ def _prepared(name: Hashable, policy: Policy, problem: Problem) -> Policy:
 
 
 def _as_arrays(component: Any) -> Any:
-    """Turn numbers into NumPy arrays of standard types, so that equal shapes share a compilation."""
+    """Make numbers NumPy arrays of standard types, so that equal shapes share a compilation."""
 
     def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):

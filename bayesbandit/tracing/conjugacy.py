@@ -133,7 +133,7 @@ class Reading:
     def scaled_copy(
         self, site: str, name: str, shape: tuple[int, ...], role: str, power: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The index and coefficient such that a parameter is `coefficient * role[index] ** power`."""
+        """The index and coefficient that make a parameter `coefficient * role[index]**power`."""
         form = self.sites[site].parameters[name]
         if form.contextual:
             raise NotConjugate(f"the {name} of site {site!r} depends on x")

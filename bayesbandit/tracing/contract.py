@@ -108,13 +108,14 @@ def _inspect(
         if name in observed and (seen.shape, more[name].shape) != ((_FEW,), (_MORE,)):
             raise ModelError(
                 f"Site {name!r} of {source.name} must give one number for each row, but for {_FEW} "
-                f"rows its shape is {seen.shape}. Index its parameters by arm, as in {_REWARD_LINE}."
+                f"rows its shape is {seen.shape}. Index its parameters by arm, as in "
+                f"{_REWARD_LINE}."
             )
         if name not in observed and not seen.observed and seen != more.get(name):
             raise ModelError(
-                f"The shape of latent site {name!r} in {source.name} depends on the number of rows. "
-                "Size latents by the number of arms, and integrate out per-row effects, for "
-                "instance with dist.NegativeBinomial2 or dist.StudentT."
+                f"The shape of latent site {name!r} in {source.name} depends on the number of "
+                "rows. Size latents by the number of arms, and integrate out per-row effects, "
+                "for instance with dist.NegativeBinomial2 or dist.StudentT."
             )
     if mean_shape not in (None, (_FEW,)):
         raise ModelError(
@@ -159,9 +160,9 @@ def _sketch(
         mean = jax.eval_shape(trace, program)
     except jax.errors.JAXTypeError as error:
         raise ModelError(
-            f"JAX cannot trace {program.source.name}: it uses arm, x, reward or a latent in Python "
-            "or NumPy code. Replace `if` by jnp.where and np by jnp, and wrap a NumPy array in "
-            "jnp.asarray before indexing it by arm."
+            f"JAX cannot trace {program.source.name}: it uses arm, x, reward, a latent or a float "
+            "from params in Python or NumPy code. Replace `if` by jnp.where and np by jnp, and "
+            "wrap a table in jnp.asarray before indexing it by arm."
         ) from error
     return found, None if mean is None else mean.shape
 
@@ -252,7 +253,7 @@ def _probe(program: Program) -> Any:
     latents = {site.name: first[site.name]["value"] for site in program.latents}
     reward = {site.name: first[site.name]["value"] for site in program.observed}
 
-    def evaluate(arm: Array, x: Array | None, reward: Any) -> dict[str, Array]:
+    def evaluate(arm: Array, x: Array | None, reward: Any) -> dict[str, Any]:
         sites = program.sites(latents, arm, x, reward)
         densities = {name: log_density(site) for name, site in _samples(sites).items()}
         priors = [densities[name].sum() for name in latents]

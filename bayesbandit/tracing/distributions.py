@@ -81,7 +81,7 @@ def mean(distribution: Any) -> Array:
 
 
 def draw(key: Array, distribution: Any) -> Array:
-    """Sample as `distribution.sample` does, but without loops for the common likelihoods."""
+    """Sample as `distribution.sample` does, but without loops for the common families."""
     base = unwrapped(distribution, masks=True)
     sampler = _SAMPLERS.get(type(base))
     return distribution.sample(key) if sampler is None else sampler(key, base, distribution.shape())
@@ -93,20 +93,36 @@ def _category(key: Array, probs: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _gamma(key: Array, shape: Array, size: tuple[int, ...]) -> Array:
-    return shape * jnp.exp(
-        random.log_gamma(key, jnp.broadcast_to(shape, size).astype(float), shape)
-    )
+    ratio = jnp.exp(random.log_gamma(key, jnp.broadcast_to(shape, size).astype(float), shape))
+    return jnp.maximum(shape * ratio, jnp.finfo(ratio.dtype).tiny)
 
 
 def _student(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
-    normal_key, gamma_key = jax.random.split(key)
+    normal_key, gamma_key = random.split(key)
     precision = _gamma(gamma_key, base.df / 2, shape) / (base.df / 2)
     return base.loc + base.scale * random.normal(normal_key, shape) / jnp.sqrt(precision)
 
 
 def _gamma_poisson(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
-    count_key, gamma_key = jax.random.split(key)
+    count_key, gamma_key = random.split(key)
     return random.poisson(count_key, _gamma(gamma_key, base.concentration, shape) / base.rate)
+
+
+def _beta(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
+    shapes = (
+        jnp.broadcast_to(c, shape).astype(float) for c in (base.concentration1, base.concentration0)
+    )
+    return _inside_unit(jax.nn.sigmoid(random.logit_beta(key, *shapes)))
+
+
+def _dirichlet(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
+    alpha = jnp.broadcast_to(base.concentration, shape).astype(float)
+    return _inside_unit(jax.nn.softmax(jnp.log(alpha) + random.log_gamma(key, alpha)))
+
+
+def _inside_unit(values: Array) -> Array:
+    limits = jnp.finfo(values.dtype)
+    return jnp.clip(values, limits.tiny, 1 - limits.eps)
 
 
 def _bernoulli(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
@@ -116,6 +132,11 @@ def _bernoulli(key: Array, base: Any, shape: tuple[int, ...]) -> Array:
 _SAMPLERS: dict[type, Callable[[Array, Any, tuple[int, ...]], Array]] = {
     dist.BernoulliProbs: _bernoulli,
     dist.BernoulliLogits: _bernoulli,
+    dist.Beta: _beta,
+    dist.Dirichlet: _dirichlet,
+    dist.Gamma: lambda key, d, shape: _gamma(key, d.concentration, shape) / d.rate,
+    dist.HalfNormal: lambda key, d, shape: d.scale * jnp.abs(random.normal(key, shape)),
+    dist.InverseGamma: lambda key, d, shape: d.rate / _gamma(key, d.concentration, shape),
     dist.CategoricalProbs: lambda key, d, shape: _category(key, d.probs, shape),
     dist.Exponential: lambda key, d, shape: -jnp.log(random.uniform(key, shape)) / d.rate,
     dist.GammaPoisson: _gamma_poisson,

@@ -22,7 +22,6 @@ _MOVES = frozenset(
     """broadcast_in_dim concatenate copy reshape rev slice split squeeze stack stop_gradient tile
     transpose unstack""".split()
 )
-_LOOKUPS = frozenset({"gather", "dynamic_slice"})  # of their first operand
 _SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "pad"})
 _POWERS = frozenset({"sqrt", "rsqrt", "integer_pow", "square"})
 _ROW_WISE = graph.ELEMENTWISE | graph.REDUCTIONS | _MOVES - {"rev"} | {"dot_general", "gather"}
@@ -160,7 +159,7 @@ def _propagate(operation: graph.Operation, forms: list[Form], rows: int) -> Form
 def _preserves(operation: graph.Operation, latent: list[bool]) -> tuple[bool, bool]:
     """Whether an operation keeps affine operands affine, and monomials monomial."""
     name = operation.equation.primitive.name
-    if name in _MOVES or (name in _LOOKUPS and not any(latent[1:])):
+    if name in _MOVES or (name in graph.LOOKUPS and not any(latent[1:])):
         return True, True
     if name == "select_n":
         return not latent[0], not latent[0]

@@ -12,8 +12,10 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to
 
+from bayesbandit import lanes
 from bayesbandit.core import Component
 from bayesbandit.tracing import distributions
+from bayesbandit.tracing.captured import with_own_arrays
 
 Latents = dict[str, Array]
 Sites = dict[str, dict[str, Any]]
@@ -68,7 +70,8 @@ class Program(Component):
         reward: Any = None,
     ) -> Sites:
         """Trace the function, asking `value_of(site)` for each value that is not observed."""
-        arguments = {**self.source.settings, **jax.tree.map(jnp.asarray, self.params)}
+        function, settings = map(with_own_arrays, (self.source.function, self.source.settings))
+        arguments = {**settings, **jax.tree.map(jnp.asarray, self.params)}
         if self.x_shape is not None:
             arguments["x"] = x
         if reward is not None:
@@ -82,8 +85,9 @@ class Program(Component):
         def unobserved(site: dict[str, Any]) -> Any:
             return value_of(site) if site["type"] == "sample" and site["value"] is None else None
 
-        model = handlers.substitute(self.source.function, substitute_fn=unobserved)
-        return handlers.trace(handlers.seed(model, 0)).get_trace(arm, **arguments)
+        model = handlers.substitute(function, substitute_fn=unobserved)
+        with lanes.TRACING:
+            return handlers.trace(handlers.seed(model, 0)).get_trace(arm, **arguments)
 
     def sites(
         self, latents: Latents, arm: Array, x: Array | None = None, reward: Any = None
@@ -114,8 +118,8 @@ class Program(Component):
                 return plausible(site)
             if given and name in given:
                 return given[name]
-            site_key = jax.random.fold_in(key, names.index(name))
-            return site["fn"].sample(site_key, site["kwargs"].get("sample_shape", ()))
+            prior = site["fn"].expand_by(site["kwargs"].get("sample_shape", ()))
+            return distributions.draw(jax.random.fold_in(key, names.index(name)), prior)
 
         sites = self.run(value_of, *self.blank_rows(1))
         return {name: sites[name]["value"] for name in names}

@@ -1,0 +1,108 @@
+"""One operation over all lanes, with the lanes' axis kept last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bayesbandit.lanes.graph import ELEMENTWISE, REDUCTIONS
+from bayesbandit.lanes.values import Lanes, count_lanes, is_lanes, spread
+
+_SHORT_TABLE = 16
+
+
+def bind(equation: Any, *operands: Any) -> list[Any]:
+    """Apply an equation's primitive as it is."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def apply(equation: Any, operands: Sequence[Any]) -> list[Lanes]:
+    """Apply an equation to operands of which at least one has lanes."""
+    name = equation.primitive.name
+    rule = (
+        _elementwise if name in ELEMENTWISE else _leading if name in _LEADING else _RULES.get(name)
+    )
+    results = rule and rule(equation, operands, count_lanes(operands))
+    return [Lanes(data) for data in results or _general(equation, operands)]
+
+
+def _general(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """Leave the operation to `jax.vmap`. XLA cancels many of the transposes that this adds."""
+    mapped = jax.vmap(
+        lambda *arrays: bind(equation, *arrays),
+        in_axes=[-1 if is_lanes(operand) else None for operand in operands],
+        out_axes=-1,
+    )
+    return mapped(*(operand.data if is_lanes(operand) else operand for operand in operands))
+
+
+def _widened(operand: Any, shape: tuple[int, ...]) -> Any:
+    """Broadcast to `shape`, whose last axis is the lanes'."""
+    data = operand.data if is_lanes(operand) else operand
+    if is_lanes(operand) and data.shape == shape:
+        return data
+    axes = range(jnp.ndim(data) - is_lanes(operand))
+    return lax.broadcast_in_dim(data, shape, [*axes, *[len(shape) - 1] * is_lanes(operand)])
+
+
+def _elementwise(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any]:
+    shape = (*equation.outvars[0].aval.shape, lanes)
+    return bind(equation, *(_widened(operand, shape) for operand in operands))
+
+
+def _leading(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any]:
+    """Operations that count axes from the front, and so ignore one more at the back."""
+    return bind(equation, *(spread(operand, lanes).data for operand in operands))
+
+
+def _broadcast(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any]:
+    shape, axes = equation.params["shape"], equation.params["broadcast_dimensions"]
+    return [lax.broadcast_in_dim(operands[0].data, (*shape, lanes), (*axes, len(shape)))]
+
+
+def _reshape(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
+    if equation.params["dimensions"] is not None:
+        return None
+    return [operands[0].data.reshape(*equation.outvars[0].aval.shape, lanes)]
+
+
+def _lookup(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
+    """Read entries of a short vector by selecting among them all: a gather is not vectorised."""
+    table, index = operands[:2]
+    shape, params = equation.invars[0].aval.shape, equation.params
+    if params["slice_sizes"] != (1,) or shape[0] > _SHORT_TABLE or not is_lanes(index):
+        return None
+    if "mode" in params and (
+        params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+        or params["dimension_numbers"].start_index_map != (0,)
+    ):
+        return None
+    entries = table.data if is_lanes(table) else jnp.asarray(table)
+    index = index.data.reshape(*equation.outvars[0].aval.shape, lanes)
+    result = jnp.broadcast_to(entries[0], index.shape)
+    for position in range(1, shape[0]):
+        result = jnp.where(index >= position, entries[position], result)
+    return [result]
+
+
+_LEADING = REDUCTIONS | {
+    "concatenate",
+    "cummax",
+    "cumsum",
+    "optimization_barrier",
+    "rev",
+    "split",
+    "squeeze",
+    "stack",
+    "unstack",
+}
+_RULES = {
+    "broadcast_in_dim": _broadcast,
+    "dynamic_slice": _lookup,
+    "gather": _lookup,
+    "reshape": _reshape,
+}
