@@ -1,0 +1,24 @@
+"""`python -m tests.benchmarks [word ...]` runs the benchmarks whose names hold any of the words."""
+
+import platform
+import sys
+
+import jax
+
+from bayesbandit.simulation.runner import count_workers
+from tests.benchmarks import conjugate
+
+print(
+    f"Python {platform.python_version()}, JAX {jax.__version__}, "
+    f"{jax.devices()[0].device_kind}, {count_workers()} thread(s)"
+)
+missed = 0
+for module in (conjugate,):
+    for benchmark in module.BENCHMARKS:
+        name = f"{module.__name__.rpartition('.')[2]}.{benchmark.__name__}"
+        if any(word in name for word in sys.argv[1:] or [""]):
+            print(f"\n{name}")
+            for row in benchmark():
+                print(row, flush=True)
+                missed += not row.met
+sys.exit(f"\n{missed} target(s) missed" if missed else 0)
