@@ -13,7 +13,8 @@ from bayesbandit.core import (
     Space,
     Support,
 )
-from bayesbandit.models import Model
+from bayesbandit.inference import NUTS, SMC, SVI, FitWarning, Laplace
+from bayesbandit.models import Model, Posterior
 from bayesbandit.policies import (
     KLUCB,
     UCB,
@@ -25,6 +26,7 @@ from bayesbandit.policies import (
     Exp3,
     ExploreThenCommit,
     Greedy,
+    LinUCB,
     Thompson,
     Uniform,
 )
@@ -33,6 +35,9 @@ from bayesbandit.tracing import ModelError
 
 __all__ = [
     "KLUCB",
+    "NUTS",
+    "SMC",
+    "SVI",
     "UCB",
     "BayesUCB",
     "Belief",
@@ -45,11 +50,15 @@ __all__ = [
     "EpsilonGreedy",
     "Exp3",
     "ExploreThenCommit",
+    "FitWarning",
     "Greedy",
+    "Laplace",
+    "LinUCB",
     "Marginals",
     "Model",
     "ModelError",
     "Policy",
+    "Posterior",
     "Problem",
     "Result",
     "Rows",

@@ -90,13 +90,26 @@ def is_named(arms: Labels) -> bool:
 
 
 def by_label(value: Any) -> Mapping[Hashable, Any] | None:
-    """A dict or a pandas Series with a labelled index, as a mapping; otherwise None."""
+    """A dict, or a pandas Series whose index is not just 0, 1, 2, as a mapping; otherwise None."""
     if isinstance(value, Mapping):
         return value
     if hasattr(value, "index") and hasattr(value, "items") and value.ndim == 1:
-        index = labels(value.index)
-        return dict(value.items()) if any(isinstance(label, str) for label in index) else None
+        return dict(value.items()) if is_named(labels(value.index)) else None
     return None
+
+
+def aligned(name: str, value: Any, arms: Labels, strict: bool = True) -> Any:
+    """`value`, in the arms' order if it is labelled by arm.
+
+    One that has no arm among its labels is read by position, unless it is `strict` and both it and
+    the arms have names.
+    """
+    if (named := by_label(value)) is None:
+        return value
+    names_arms = any(isinstance(label, str) for label in named) or isinstance(value, Mapping)
+    if named.keys().isdisjoint(arms) and not (strict and names_arms and is_named(arms)):
+        return list(named.values()) if isinstance(value, Mapping) else np.asarray(value)
+    return _in_arm_order(name, named, arms)
 
 
 def suggestion(wrong: Any, known: Iterable[Any]) -> str:
@@ -124,7 +137,7 @@ def memory(what: str, size: float, fix: str) -> None:
         )
 
 
-def in_arm_order(name: str, values: Mapping[Hashable, Any], arms: Labels) -> list[Any]:
+def _in_arm_order(name: str, values: Mapping[Hashable, Any], arms: Labels) -> list[Any]:
     """The values of a mapping that has exactly the arms as keys."""
     known = set(arms)
     for label in values:

@@ -121,9 +121,9 @@ def poisson(key: Array, rate: Array) -> Array:
 
 
 def categorical(key: Array, probs: Array) -> Array:
-    """Draw an index from `probs[K]`, never one of probability 0; `NO_ARM` if any is NaN."""
+    """Draw an index from `probs[K]`, or give `NO_ARM` if any is negative or NaN."""
     waits = -jnp.log(uniform(key, probs.shape))
-    return argmax(jax.random.fold_in(key, 0), jnp.where(probs == 0, -jnp.inf, probs / waits))
+    return argmax(jax.random.fold_in(key, 0), jnp.log(probs / waits))
 
 
 def priorities(key: Array, size: int) -> Array:

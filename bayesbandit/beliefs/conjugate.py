@@ -204,7 +204,7 @@ class DirichletCategorical(Conjugate):
         mean, rest = (probs * unit).sum(axis=1), (probs * (1 - unit)).sum(axis=1)
         spread = (probs * (unit - mean[:, None]) ** 2).sum(axis=1)
         size = total + (total + 1) * (probs * unit * (1 - unit)).sum(axis=1) / spread
-        return marginals.Beta(size * mean, size * rest, low, width)
+        return marginals.MatchedBeta(size * mean, size * rest, low, width)
 
     def sample(self, key: Array, context: Context | None = None) -> Array:
         return (self.parameters(key)["probs"] * self.values).sum(axis=1)
@@ -212,13 +212,3 @@ class DirichletCategorical(Conjugate):
     def parameters(self, key: Array) -> dict[str, Array]:
         alpha = self.alpha + self.counts
         return {"probs": jax.nn.softmax(jnp.log(alpha) + random.log_gamma(key, alpha, self.alpha))}
-
-
-FAMILIES: dict[str, Any] = {
-    "Beta-Bernoulli": BetaBernoulli,
-    "Gamma-Poisson": GammaPoisson,
-    "Gamma-Exponential": GammaExponential,
-    "Normal-Normal": NormalNormal,
-    "Normal-Inverse-Gamma": NormalInverseGamma,
-    "Dirichlet-Categorical": DirichletCategorical,
-}

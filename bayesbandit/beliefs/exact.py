@@ -1,6 +1,6 @@
 """Fit a conjugate family to the shape of a user's model."""
 
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -9,18 +9,28 @@ import numpy as np
 from jax import Array
 
 from bayesbandit import threefry
-from bayesbandit.beliefs import marginals
-from bayesbandit.beliefs.conjugate import FAMILIES, Conjugate
+from bayesbandit.beliefs import conjugate, linear, marginals
+from bayesbandit.beliefs.conjugate import Conjugate
 from bayesbandit.core import Belief, Context, Marginals, Rows
+from bayesbandit.inference.target import over_keys
 from bayesbandit.tracing import Conjugacy, Program
 from bayesbandit.tracing.conjugacy import Place, assemble
 
 _MARGINAL_DRAWS = 256
+_FAMILIES: dict[str, Any] = {
+    "Beta-Bernoulli": conjugate.BetaBernoulli,
+    "Gamma-Poisson": conjugate.GammaPoisson,
+    "Gamma-Exponential": conjugate.GammaExponential,
+    "Normal-Normal": conjugate.NormalNormal,
+    "Normal-Inverse-Gamma": conjugate.NormalInverseGamma,
+    "Dirichlet-Categorical": conjugate.DirichletCategorical,
+    "linear-Gaussian": linear.LinearGaussian,
+}
 
 
 def exact_belief(program: Program, proof: Conjugacy) -> Belief:
     """The prior of a conjugate model. It holds the model only if it must run it."""
-    belief = FAMILIES[proof.family](**proof.prior)
+    belief = _FAMILIES[proof.family](**proof.prior)
     if proof.group is not None:
         belief = Grouped(belief, proof.group)
     return Revalued(belief, program, proof.places) if program.overrides_mean else belief
@@ -49,23 +59,30 @@ class Grouped(Conjugate):
         return self.groups.parameters(key)
 
 
-class Revalued(Belief):
+class Revalued(Conjugate):
     """An exact posterior whose arms are worth what the model's "expected_reward" site says."""
 
     posterior: Conjugate
     program: Program
     places: tuple[Place, ...] = eqx.field(static=True)
 
+    key: Any = None
+    """The words of the key from which `marginals` draws."""
+
+    def reset(self, key: Array) -> Self:
+        return self.replace(key=jax.random.key_data(key))
+
     def update(self, key: Array, rows: Rows) -> Self:
         return self.replace(posterior=self.posterior.update(key, rows))
+
+    def parameters(self, key: Array) -> dict[str, Array]:
+        return self.posterior.parameters(key)
 
     def sample(self, key: Array, context: Context) -> Array:
         latents = assemble(self.places, self.posterior.parameters(key))
         return self.program.expected_reward(latents, context.x)
 
     def marginals(self, context: Context) -> Marginals:
-        keys = jax.random.split(
-            jax.random.fold_in(threefry.seed_key(0), context.round), _MARGINAL_DRAWS
-        )
-        draws = jax.vmap(self.sample, (0, None), out_axes=1)(keys, context)
+        key = jax.random.fold_in(threefry.wrap(self.key), context.round)
+        draws = over_keys(lambda key: self.sample(key, context), key, _MARGINAL_DRAWS)
         return marginals.Draws(draws, jnp.full(_MARGINAL_DRAWS, 1 / _MARGINAL_DRAWS))

@@ -1,5 +1,8 @@
 """The distributions that an arm's expected reward can have."""
 
+from typing import ClassVar
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,6 +11,8 @@ from jax.typing import ArrayLike
 
 from bayesbandit.beliefs.log_odds import upper_offset
 from bayesbandit.core import Marginals
+
+_TAIL_DRAWS = 10
 
 
 class Normal(Marginals):
@@ -102,11 +107,22 @@ class StudentT(Marginals):
         return self.loc + self.scale * jnp.sqrt(self.df) * jnp.sinh(offset / 2)
 
 
+class MatchedBeta(Beta):
+    """A Beta that stands in for another distribution with the same mean, variance and range."""
+
+    has_exact_quantiles: ClassVar[bool] = False
+
+
 class Draws(Marginals):
-    """Weighted draws `[K, S]`, with weights `[S]` that sum to 1."""
+    """Weighted draws `[K, S]`, with weights `[S]` that sum to 1.
+
+    Beyond the last few draws, a tail is continued as a Gaussian's would be, unless the draws are
+    `complete`: every value that is possible.
+    """
 
     draws: Array
     weights: Array
+    complete: bool = eqx.field(static=True, default=False)
 
     def mean(self) -> Array:
         return (self.draws * self.weights).sum(axis=-1)
@@ -115,10 +131,21 @@ class Draws(Marginals):
         return jnp.sqrt(((self.draws - self.mean()[:, None]) ** 2 * self.weights).sum(axis=-1))
 
     def upper(self, tail: ArrayLike) -> Array:
+        tail = jnp.asarray(tail, float)
         weights = jnp.broadcast_to(self.weights, self.draws.shape)
         falling, weights = jax.lax.sort((-self.draws, weights), num_keys=1)
-        beyond = jnp.cumsum(weights, axis=-1) - weights / 2
-        return -jax.vmap(jnp.interp, (None, 0, 0))(jnp.asarray(tail, float), beyond, falling)
+        beyond = jnp.cumsum(weights, axis=-1)
+
+        def at(tail: ArrayLike) -> Array:
+            index = (beyond[:, :-1] <= tail).sum(axis=-1, keepdims=True)
+            return -jnp.take_along_axis(falling, index, axis=-1)[:, 0]
+
+        if self.complete:
+            return at(tail)
+        edge = jnp.minimum(_TAIL_DRAWS * (self.weights**2).sum(), 0.25)
+        inner, median = jnp.clip(tail, edge, 1 - edge), at(0.5)
+        stretch = jnp.where(inner == tail, 1, ndtri(tail) / ndtri(inner))
+        return median + (at(inner) - median) * stretch
 
 
 class Indexed(Marginals):
@@ -126,6 +153,10 @@ class Indexed(Marginals):
 
     groups: Marginals
     group: Array
+
+    @property
+    def has_exact_quantiles(self) -> bool:  # type: ignore[override]
+        return self.groups.has_exact_quantiles
 
     def mean(self) -> Array:
         return self.groups.mean()[self.group]

@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import math
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 from jax import Array
@@ -78,9 +78,14 @@ class Problem:
         The values that a reward can take; by site name if a reward has several parts.
     signal_to_noise
         The largest ratio of a mean reward to its standard deviation, or 0 for small whole numbers,
-        whose sums are exact. It decides whether float32 is precise enough.
+        whose sums are exact; or the largest feature, if that is larger. It decides whether float32
+        is precise enough.
     x_shape
         The shape of one arm's features, or None if there are none.
+    x_per_arm
+        Whether arms have features of their own. Otherwise they share the round's.
+    x_names
+        The features' names, if they have any.
     horizon
         The number of rounds, if known.
     """
@@ -90,6 +95,8 @@ class Problem:
     rewards: Support | dict[str, Support] = dataclasses.field(default_factory=Support)
     signal_to_noise: float = math.inf
     x_shape: tuple[int, ...] | None = None
+    x_per_arm: bool = True
+    x_names: tuple[str, ...] | None = None
     horizon: int | None = None
 
     @property
@@ -118,6 +125,8 @@ class Problem:
 class Marginals(Component):
     """The distribution of each arm's expected reward, one arm at a time."""
 
+    has_exact_quantiles: ClassVar[bool] = True
+
     @abstractmethod
     def mean(self) -> Array:
         """The means `[K]`."""
@@ -137,6 +146,10 @@ class Marginals(Component):
 
 class Belief(Component):
     """What is known about the arms' expected rewards."""
+
+    iterative: ClassVar[bool] = False
+    """Whether an update can take a long time, which depends on the data. Replicates then run one
+    at a time, so that none waits for another."""
 
     def prepare(self, problem: Problem) -> "Belief":
         """Check the problem and size the state for it."""
@@ -162,6 +175,10 @@ class Belief(Component):
     def marginals(self, context: Context) -> Marginals:
         """Each arm's distribution on its own."""
 
+    def diagnostics(self) -> dict[str, Array]:
+        """Counts of the refits so far, and of what went wrong in them."""
+        return {}
+
 
 class Policy(Component):
     """A rule for choosing arms."""
@@ -181,6 +198,10 @@ class Policy(Component):
     def update(self, key: Array, rows: Rows) -> Self:
         """Learn from a batch of rows."""
         return self
+
+    def diagnostics(self) -> dict[str, Array]:
+        """Numbers to report for each replicate at the end, such as those of a belief."""
+        return {}
 
 
 class Environment(Component):

@@ -42,6 +42,9 @@ class Rows(NamedTuple):
         The pulled arm's features `[N, ...]`, or None.
     probs
         The probabilities `[N, K]` of the decision behind each row, or None.
+    repeats
+        How many identical observations `[N]` each row stands for, or None for one each. It is
+        always None in a simulation.
     """
 
     arm: Array
@@ -49,6 +52,7 @@ class Rows(NamedTuple):
     valid: Array
     x: Array | None = None
     probs: Array | None = None
+    repeats: Array | None = None
 
     @classmethod
     def answering(cls, context: Context, decision: Decision, reward: Any) -> "Rows":
@@ -62,9 +66,15 @@ class Rows(NamedTuple):
             probs=None if probs is None else jnp.broadcast_to(probs, (*arm.shape, probs.size)),
         )
 
+    @property
+    def weights(self) -> Array:
+        """The number of observations `[N]` in each row, which is 0 for padding."""
+        return jnp.where(self.valid, 1.0 if self.repeats is None else self.repeats, 0).astype(float)
+
     def sum_by_arm(self, values: ArrayLike, arms: int) -> Array:
-        """Sum `values` (`[N]`, or one number) over each arm's valid rows, giving `[K]`."""
+        """Sum `values` (`[N]`, or one number) over each arm's observations, giving `[K]`."""
         values = jnp.broadcast_to(jnp.asarray(values), self.arm.shape)
+        values = values if self.repeats is None else values * self.repeats
         zero = jnp.zeros((), values.dtype)
         if self.arm.size > 1 and self.arm.size * arms > _DENSE_CELLS:
             return (

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks, threefry
+from bayesbandit import checks, random, threefry
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space, Support
+from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.stationary import best_means, prepared_space, regret_metrics
 from bayesbandit.tracing import CheckedProgram, Latents, ModelError, Program
 
@@ -27,15 +28,22 @@ class Generative(Environment):
     program: Program
     latents: Latents
     space: Space
+    contexts: Contexts | None
     means: Any
     best: Any
     description: Problem | None = eqx.field(static=True)
 
     def __init__(
-        self, checked: CheckedProgram, labels: checks.Labels, truth: Any, space: Space | None
+        self,
+        checked: CheckedProgram,
+        labels: checks.Labels,
+        truth: Any,
+        space: Space | None,
+        contexts: Contexts | None,
     ) -> None:
         self.program, supports = checked.program, checked.supports
-        self.latents = _checked_truth(self.program, {} if truth is None else truth)
+        self.latents = _checked_truth(self.program, {} if truth is None else truth, labels)
+        self.contexts = contexts
         if self.program.factors and len(self.latents) < len(self.program.latents):
             raise ModelError(
                 f"Site {self.program.factors[0]!r} adds a factor to the prior of "
@@ -44,7 +52,14 @@ class Generative(Environment):
             )
         self.space, self.means, self.best = prepared_space(space, len(labels)), None, None
         ratio = self._signal_to_noise(list(supports.values()))
-        self.description = Problem(labels, self.space, self.program.from_sites(supports), ratio)
+        self.description = Problem(
+            labels,
+            self.space,
+            self.program.from_sites(supports),
+            ratio,
+            self.program.x_shape if contexts is None else contexts.shape,
+            contexts is None or contexts.per_arm,
+        )
 
     def problem(self) -> Problem:
         assert self.description is not None
@@ -62,24 +77,33 @@ class Generative(Environment):
 
     def reset(self, key: Array, replicate: Array) -> Self:
         latents = _instance(self.program, self.latents, key, replicate)
+        if self.contexts is not None:
+            return self.replace(latents=latents)
         means = self.program.expected_reward(latents)
         return self.replace(latents=latents, means=means, best=best_means(means, self.space))
+
+    def features(self, key: Array, round: Array) -> Array | None:
+        return None if self.contexts is None else self.contexts.draw(key)
 
     def step(
         self, key: Array, context: Context, decision: Decision
     ) -> tuple[Self, Rows, dict[str, Array]]:
-        reward = self.program.sample_reward(key, self.latents, decision.arm)
-        rows = Rows.answering(context, decision, reward)
-        return self, rows, regret_metrics(self.means, decision.arm, self.best)
+        rows, means, best = Rows.answering(context, decision, None), self.means, self.best
+        reward = self.program.sample_reward(key, self.latents, rows.arm, rows.x)
+        if means is None:
+            means = self.program.expected_reward(self.latents, context.x)
+            best = best_means(means, self.space)
+        return self, rows._replace(reward=reward), regret_metrics(means, decision.arm, best)
 
     def _signal_to_noise(self, supports: list[Support]) -> float:
-        if all(s.integer and max(-s.low, s.high) <= _SMALL_INTEGER for s in supports):
+        exact = all(s.integer and max(-s.low, s.high) <= _SMALL_INTEGER for s in supports)
+        if exact and self.contexts is None:
             return 0.0
-        if any(support.values is not None for support in supports):
+        if not exact and any(support.values is not None for support in supports):
             return np.inf  # sums of a few fractions round the same way each time
         with jax.enable_x64(True):
-            ratio = float(_largest_ratio(self.program, self.latents))
-        return np.inf if np.isnan(ratio) else ratio
+            ratio, size = map(float, _extremes(self.program, self.latents, self.contexts))
+        return size if exact else np.inf if np.isnan(ratio) else max(ratio, size)
 
 
 def _instance(program: Program, truth: Latents, key: Array, replicate: Array) -> Latents:
@@ -92,16 +116,21 @@ def _instance(program: Program, truth: Latents, key: Array, replicate: Array) ->
 
 
 @jax.jit
-def _largest_ratio(program: Program, truth: Latents) -> Array:
-    def ratio(replicate: Array) -> Array:
-        key = jax.random.fold_in(threefry.seed_key(0), replicate)
-        latents = _instance(program, truth, key, replicate)
-        return program.signal_to_noise(latents, program.blank_rows(program.arms)[1])
+def _extremes(program: Program, truth: Latents, contexts: Contexts | None) -> tuple[Array, Array]:
+    """The largest signal-to-noise ratio and the largest feature, over some instances."""
 
-    return jax.lax.map(ratio, jnp.arange(max(1, min(_PROBES, 100_000 // program.arms)))).max()
+    def of_instance(replicate: Array) -> tuple[Array, Array]:
+        latent_key, x_key = random.split(jax.random.fold_in(threefry.seed_key(0), replicate))
+        x = None if contexts is None else contexts.draw(x_key)
+        ratio = program.signal_to_noise(_instance(program, truth, latent_key, replicate), x)
+        return ratio, jnp.zeros(()) if x is None else jnp.abs(x).max()
+
+    count = max(1, min(_PROBES, 100_000 // program.arms))
+    ratios, sizes = jax.lax.map(of_instance, jnp.arange(count))
+    return ratios.max(), sizes.max()
 
 
-def _checked_truth(program: Program, truth: Any) -> Latents:
+def _checked_truth(program: Program, truth: Any, labels: checks.Labels) -> Latents:
     if not isinstance(truth, Mapping):
         raise TypeError(f"truth must be a dict by site name, but it is {checks.brief(truth)}.")
     sites, latents = {site.name: site for site in program.latents}, {}
@@ -111,7 +140,7 @@ def _checked_truth(program: Program, truth: Any) -> Latents:
                 f"truth names {name!r}, which is not a latent site. "
                 f"{checks.suggestion(name, sites)}"
             )
-        array = checks.array(f"truth[{name!r}]", value)
+        array = checks.array(f"truth[{name!r}]", checks.aligned(f"truth[{name!r}]", value, labels))
         if sites[name].shape not in (array.shape, array.shape[1:]) or array.size == 0:
             raise ValueError(
                 f"truth[{name!r}] must have the site's shape, {sites[name].shape}, or one such row "

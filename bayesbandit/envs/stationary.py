@@ -54,7 +54,7 @@ class _Stationary(Environment):
     def _set_means(self, means: Any, arms: Any, space: Space | None, **limits: float) -> None:
         if (named := checks.by_label(means)) is not None:
             arms = list(named) if arms is None else arms
-            means = checks.in_arm_order("means", named, checks.labels(arms))
+            means = checks.aligned("means", means, checks.labels(arms))
         elif arms is None:
             arms = getattr(means, "columns", None)
         self.means = checks.array("means", means, **limits)
@@ -132,9 +132,7 @@ class Gaussian(_Stationary):
         self, means: Any, sd: ArrayLike = 1.0, *, arms: Any = None, space: Space | None = None
     ) -> None:
         self._set_means(means, arms, space)
-        if (named := checks.by_label(sd)) is not None:
-            sd = checks.in_arm_order("sd", named, self.labels)
-        self.sd = checks.array("sd", sd, least=0)
+        self.sd = checks.array("sd", checks.aligned("sd", sd, self.labels), least=0)
         if self.sd.shape not in ((), self.means.shape[-1:], self.means.shape):
             raise ValueError(
                 f"sd must be one number or one for each arm, but it has shape {self.sd.shape} and "

@@ -50,7 +50,10 @@ def _evaluate(closed: Any, arguments: Sequence[Any]) -> list[Any]:
         for value, result in zip(outputs, results, strict=True):
             stored = value.stored and value in live
             known[value] = lax.optimization_barrier(result) if stored else result
-    return [known.get(value, value.constant) for value in graph.outputs]
+    return [
+        known[value] if value in known else jnp.asarray(value.constant, value.aval.dtype)
+        for value in graph.outputs
+    ]
 
 
 def _varying(closed: Any, varies: Sequence[bool]) -> list[bool]:

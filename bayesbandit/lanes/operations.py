@@ -89,6 +89,40 @@ def _lookup(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | N
     return [result]
 
 
+def _gather(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
+    """With shared indices, each slice simply takes all the lanes."""
+    if is_lanes(operands[1]):
+        return _lookup(equation, operands, lanes)
+    numbers, rank = equation.params["dimension_numbers"], equation.outvars[0].aval.ndim
+    params = equation.params | {
+        "dimension_numbers": numbers._replace(offset_dims=(*numbers.offset_dims, rank)),
+        "slice_sizes": (*equation.params["slice_sizes"], lanes),
+    }
+    return bind(equation.replace(params=params), operands[0].data, operands[1])
+
+
+def _scatter(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
+    """The reverse of `_gather`."""
+    target, index, updates = operands
+    if is_lanes(index):
+        return None
+    numbers, rank = equation.params["dimension_numbers"], equation.invars[2].aval.ndim
+    numbers = numbers._replace(update_window_dims=(*numbers.update_window_dims, rank))
+    wider = equation.replace(params=equation.params | {"dimension_numbers": numbers})
+    return bind(wider, spread(target, lanes).data, index, spread(updates, lanes).data)
+
+
+def _transpose(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any]:
+    order = equation.params["permutation"]
+    return [lax.transpose(operands[0].data, (*order, len(order)))]
+
+
+def _pad(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
+    if is_lanes(operands[1]):
+        return None
+    return [lax.pad(operands[0].data, operands[1], (*equation.params["padding_config"], (0, 0, 0)))]
+
+
 _LEADING = REDUCTIONS | {
     "concatenate",
     "cummax",
@@ -103,6 +137,9 @@ _LEADING = REDUCTIONS | {
 _RULES = {
     "broadcast_in_dim": _broadcast,
     "dynamic_slice": _lookup,
-    "gather": _lookup,
+    "gather": _gather,
+    "pad": _pad,
+    "scatter-add": _scatter,
+    "transpose": _transpose,
     "reshape": _reshape,
 }

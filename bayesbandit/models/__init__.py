@@ -1,6 +1,7 @@
 """`Model`, and ready-made models that can stand wherever one does."""
 
 from bayesbandit.models.model import Model
+from bayesbandit.models.posterior import Posterior
 from bayesbandit.models.ready_made import (
     BetaBernoulli,
     DirichletCategorical,
@@ -9,13 +10,17 @@ from bayesbandit.models.ready_made import (
     NormalInverseGamma,
     NormalNormal,
 )
+from bayesbandit.models.regression import LinearGaussian, Logistic
 
 __all__ = [
     "BetaBernoulli",
     "DirichletCategorical",
     "GammaExponential",
     "GammaPoisson",
+    "LinearGaussian",
+    "Logistic",
     "Model",
     "NormalInverseGamma",
     "NormalNormal",
+    "Posterior",
 ]

@@ -6,24 +6,16 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+import pandas as pd
 
-from bayesbandit import checks
-from bayesbandit.beliefs.exact import exact_belief
+from bayesbandit import checks, tables
 from bayesbandit.core import Belief, Environment, Problem, Space, Support
+from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.generative import Generative
-from bayesbandit.tracing import (
-    CheckedProgram,
-    Conjugacy,
-    ModelError,
-    NotConjugate,
-    Source,
-    check_contract,
-    check_signature,
-    find_conjugacy,
-)
+from bayesbandit.models.binding import Binding, check_inference
+from bayesbandit.models.posterior import Posterior
+from bayesbandit.tracing import Source, check_contract, check_signature
 from bayesbandit.tracing.captured import with_own_arrays
-
-INFERENCES = ("auto", "conjugate")
 
 
 class Model:
@@ -59,18 +51,53 @@ class Model:
         if not isinstance(params, Mapping | None):
             raise TypeError(f"params must be a dict by name, but it is {checks.brief(params)}.")
         self.fn = fn
-        self._snapshot = with_own_arrays(fn, snapshot=True)
         self.labels: checks.Labels | None = checks.labels(arms)
-        self._set_params(dict(params or {}), None)
+        self.params: dict[str, Any] = {}
+        self._source = Source(with_own_arrays(fn, snapshot=True), {})
+        self._set_params(params or {})
 
     def with_params(self, **changes: Any) -> Self:
         """This model with some `params` changed. New floats and arrays compile nothing."""
         changed = copy.copy(self)
-        changed._set_params(self.params | changes, self._source)
+        changed._set_params(changes)
         return changed
 
+    def fit(
+        self, arm: Any, reward: Any, x: Any = None, inference: Any = "auto", seed: int = 0
+    ) -> Posterior:
+        """The posterior given rows of data, computed in float64.
+
+        Parameters
+        ----------
+        arm
+            Each row's arm label.
+        reward
+            Each row's reward; a dict or DataFrame by site name if the model observes several.
+        x
+            Each row's features, if the model takes any.
+        inference
+            "auto" is exact where possible and otherwise "smc". The others are "conjugate", "nuts",
+            "svi", "laplace", or an engine with settings, such as `SMC(particles=8192)`.
+        """
+        return self._prior(x, inference, seed).update(arm, reward, x)
+
+    def prior_predictive(self, arm: Any = None, x: Any = None, seed: int = 0) -> Any:
+        """Draws of the latents, expected rewards and rewards before any data, for ArviZ.
+
+        Parameters
+        ----------
+        arm, x
+            The rows to predict. The default is one row for each arm.
+        """
+        prior = self._prior(x, "auto", seed)
+        return prior.predictive_as_prior(prior.labels if arm is None else arm, x)
+
     def environment(
-        self, truth: Mapping[str, Any] | None = None, *, space: Space | None = None
+        self,
+        truth: Mapping[str, Any] | None = None,
+        *,
+        context: Callable[[jax.Array], Any] | None = None,
+        space: Space | None = None,
     ) -> Environment:
         """An environment that draws its rewards from this model.
 
@@ -79,88 +106,126 @@ class Model:
         truth
             Values by latent site, each in the site's shape or with one row for each replicate. The
             other latents are drawn from the prior, anew for each replicate.
+        context
+            For a model that takes `x`, a function from a random key to one round's features: `[d]`
+            for all arms, or `[K, d]` with a row for each.
         space
             The actions allowed.
         """
         labels = self._own_labels("to serve as an environment")
-        return Generative(self._bind(labels, None).checked, labels, truth, space)
+        if context is None:
+            binding = self._bind(labels, None, True, "Use model.environment(context=...).")
+            return Generative(binding.checked, labels, truth, space, None)
+        contexts = Contexts(context, len(labels))
+        checked = self._bind(labels, contexts.shape, contexts.per_arm).checked
+        return Generative(checked, labels, truth, space, contexts)
 
     def belief(self, problem: Problem, inference: Any = "auto") -> Belief:
         """The prior over a problem's arms, in the form that `inference` updates."""
         self._check_arms(problem.labels)
-        binding = self._bind(self.labels or problem.labels, problem.x_shape)
+        labels, fix = self.labels or problem.labels, "Use an environment that has features."
+        binding = self._bind(labels, problem.x_shape, problem.x_per_arm, fix)
         self._check_rewards(problem, binding)
-        return exact_belief(binding.checked.program, self._proof(binding))
+        with jax.enable_x64(True):
+            return binding.belief(inference, (problem.horizon or 0) * problem.space.slots, False)
 
     def check_inference(self, inference: Any) -> None:
         """Raise now if `inference` cannot be used with this model."""
-        if inference not in INFERENCES:
-            raise ValueError(
-                f"inference is {inference!r}. {checks.suggestion(inference, INFERENCES)}"
-            )
+        check_inference(inference)
         for binding in self._bindings.values():
-            self._proof(binding)
+            binding.engine(inference)
+
+    def describe(self, inference: Any = "auto") -> str:
+        """This model, with the engine that `inference` gives it and why, if that is known yet."""
+        engines = [f": {binding.describe(inference)}" for binding in self._bindings.values()]
+        return self._signature() + "".join(engines[-1:])
 
     def __repr__(self) -> str:
+        return self.describe()
+
+    def _signature(self) -> str:
+        return f"Model({self._source.name}, arms={checks.brief(self._shown_arms())})"
+
+    def _shown_arms(self) -> Any:
+        labels = self.labels or ()
+        return list(labels) if checks.is_named(labels) else len(labels)
+
+    def _set_params(self, changes: Mapping[str, Any]) -> None:
         assert self.labels is not None
-        arms = list(self.labels) if checks.is_named(self.labels) else len(self.labels)
-        engines = "".join(f": {binding.engine}" for binding in list(self._bindings.values())[:1])
-        return f"Model({self._source.name}, arms={checks.brief(arms)}){engines}"
-
-    def _set_params(self, params: dict[str, Any], previous: Source | None) -> None:
-        self.params = params
+        traced, settings = {}, {}
+        for name, value in changes.items():
+            if isinstance(value, pd.Series) and len(value) == len(self.labels):
+                value = np.asarray(checks.aligned(f"params[{name!r}]", value, self.labels, False))
+            if _is_traced(value):
+                traced[name] = np.array(value)
+            else:
+                settings[name] = with_own_arrays(value, snapshot=True)
+        self.params = self.params | traced | settings
+        if settings or traced.keys() & self._source.settings.keys():
+            kept = {k: v for k, v in self._source.settings.items() if k not in traced}
+            self._source = Source(self._source.function, kept | settings)
+        check_signature(self._source, self.params)
         self._bindings: dict[Any, Binding] = {}
-        settings = {name: value for name, value in params.items() if not _is_traced(value)}
-        reusable = previous is not None and _identical(settings, previous.settings)
-        self._source: Source = (
-            previous if previous and reusable else Source(self._snapshot, settings)
-        )
-        check_signature(self._source, params)
-        if self.labels is not None and not self._source.takes("x"):
-            self._bind(self.labels, None)
+        if not self._source.takes("x"):
+            self._bind(self.labels, None, True)
 
-    def _traced_params(self, labels: checks.Labels) -> dict[str, Any]:
+    def _program_parts(
+        self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
+    ) -> tuple[Source, dict[str, Any]]:
+        """The function to run for these arms and features, and its traced parameters."""
         traced = self.params.keys() - self._source.settings.keys()
-        return {name: np.array(self.params[name]) for name in sorted(traced)}
+        return self._source, {name: self.params[name].copy() for name in sorted(traced)}
 
-    def _bind(self, labels: checks.Labels, x_shape: tuple[int, ...] | None) -> "Binding":
-        x_shape = x_shape if self._source.takes("x") else None
-        if (labels, x_shape) not in self._bindings:
-            with jax.enable_x64(True):
-                params = self._traced_params(labels)
-                checked = check_contract(self._source, params, len(labels), x_shape)
-                self._bindings[labels, x_shape] = Binding(checked)
-        return self._bindings[labels, x_shape]
+    def _bind(
+        self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool, fix: str = ""
+    ) -> Binding:
+        key = (labels, x_shape, x_per_arm) if self._source.takes("x") else (labels, None, True)
+        if key not in self._bindings:
+            try:
+                with jax.enable_x64(True):
+                    checked = check_contract(*self._program_parts(*key), len(labels), key[1])
+                    self._bindings[key] = Binding(checked, labels)
+            except (TypeError, AttributeError) as error:
+                if x_shape is None and self._source.takes("x"):
+                    raise ValueError(f"{self._source.name} needs features x. {fix}") from error
+                error.add_note(
+                    f"This came from running {self._source.name}. It gets JAX arrays, and "
+                    "distributions need arrays too: convert lists and pandas columns by "
+                    "jnp.asarray."
+                )
+                raise
+        return self._bindings[key]
 
-    def _proof(self, binding: "Binding") -> Conjugacy:
-        if binding.proof is None:
-            raise ModelError(
-                f"{self._source.name} is not conjugate: {binding.obstacle}. Exact updates need "
-                "one of Beta-Bernoulli, Gamma-Poisson, Gamma-Exponential, Normal-Normal, "
-                "Normal-Inverse-Gamma or Dirichlet-Categorical, with fixed hyperparameters."
-            )
-        return binding.proof
+    def _prior(self, x: Any, inference: Any, seed: int) -> Posterior:
+        check_inference(inference)
+        features, names = (None, None) if x is None else tables.features("x", x)
+        shape = None if features is None else features.shape[1:]
+        binding = self._bind(self._own_labels("to be fitted"), shape, True, "Pass x=.")
+        return Posterior(binding, inference, checks.count("seed", seed, least=0), names)
 
     def _own_labels(self, purpose: str) -> checks.Labels:
         if self.labels is None:
-            raise ValueError(f"{self!r} needs arms= {purpose}. Give a count or a list of labels.")
+            raise ValueError(
+                f"{self._signature()} needs arms= {purpose}. Give a count or a list of labels."
+            )
         return self.labels
 
     def _check_arms(self, labels: checks.Labels) -> None:
-        if self.labels is None:
+        if self.labels is None or labels == self.labels:
             return
         if len(labels) != len(self.labels):
             raise ValueError(
                 f"The model has {len(self.labels)} arms, but the environment has {len(labels)}. "
                 "Give both the same arms."
             )
-        if checks.is_named(labels) and checks.is_named(self.labels) and labels != self.labels:
+        both_named = checks.is_named(labels) and checks.is_named(self.labels)
+        if both_named or set(labels) == set(self.labels):
             raise ValueError(
                 f"The model's arms are {checks.brief(list(self.labels))}, but the environment's "
                 f"are {checks.brief(list(labels))}. Give both the same labels in the same order."
             )
 
-    def _check_rewards(self, problem: Problem, binding: "Binding") -> None:
+    def _check_rewards(self, problem: Problem, binding: Binding) -> None:
         who, supports = f"The model {self._source.name}", binding.checked.supports
         fix = "Use a model whose likelihood allows them."
         if len(supports) == 1:
@@ -174,32 +239,10 @@ class Model:
             )
 
 
-class Binding:
-    """A model checked for one set of arms and features, and what is known of its conjugacy."""
-
-    def __init__(self, checked: CheckedProgram) -> None:
-        self.checked = checked
-        self.proof: Conjugacy | None = None
-        self.obstacle = ""
-        try:
-            self.proof = find_conjugacy(checked.program)
-        except NotConjugate as reason:
-            self.obstacle = str(reason)
-
-    @property
-    def engine(self) -> str:
-        return (
-            f"conjugate ({self.proof.family})" if self.proof else f"not conjugate ({self.obstacle})"
-        )
-
-
 def _is_traced(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return bool(value) and all(isinstance(item, float) for item in value)
+        numbers = all(isinstance(item, int | float) for item in value)
+        return numbers and any(isinstance(item, float) for item in value)
     if hasattr(value, "dtype") and np.ndim(value) > 0:
         return np.asarray(value).dtype.kind in "biuf"
     return isinstance(value, float | np.floating)
-
-
-def _identical(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    return first.keys() == second.keys() and all(first[name] is second[name] for name in first)

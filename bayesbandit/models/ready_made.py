@@ -4,6 +4,7 @@ Each hyperparameter is one number, a list with one for each arm, or a dict by la
 left out where the environment gives it.
 """
 
+import copy
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
@@ -26,36 +27,38 @@ class ReadyMade(Model):
     """A model whose `params` are sized for the arms when those become known."""
 
     def __init__(self, fn: Callable[..., Any], arms: Any, **params: Any) -> None:
-        self.fn, self.params, self._source = fn, {}, _shared_source(fn)
+        self.fn, self.params, self._source = fn, {}, shared_source(fn)
         self.labels = None if arms is None else checks.labels(arms)
         self._bindings = {}
         for name, value in params.items():
             limits: dict[str, Any] = {} if name in _UNBOUNDED else {"above": 0}
             if (named := checks.by_label(value)) is None:
                 self.params[name] = checks.array(name, value, **limits)
-            else:
-                self.params[name] = {
-                    label: checks.array(f"{name}[{label!r}]", entry, **limits)
-                    for label, entry in named.items()
-                }
+                continue
+            for label, entry in named.items():
+                checks.array(f"{name}[{label!r}]", entry, **limits)
+            self.params[name] = copy.deepcopy(value)
         if self.labels is not None:
-            self._traced_params(self.labels)
+            for name in self.params:
+                self._sized(name, self.labels)
 
     def with_params(self, **changes: Any) -> Self:
-        return type(self)(**self.params | changes, arms=self.labels)
+        return type(self)(**self._arguments() | changes, arms=self.labels)
 
-    def __repr__(self) -> str:
-        shown = {name: _plain(value) for name, value in self.params.items()}
-        if self.labels is not None:
-            shown["arms"] = list(self.labels) if checks.is_named(self.labels) else len(self.labels)
+    def _arguments(self) -> dict[str, Any]:
+        return self.params
+
+    def _signature(self) -> str:
+        shown = {name: _plain(value) for name, value in self._arguments().items()}
+        shown |= {} if self.labels is None else {"arms": self._shown_arms()}
         arguments = ", ".join(f"{name}={checks.brief(value)}" for name, value in shown.items())
         return f"{type(self).__name__}({arguments})"
 
     def _own_labels(self, purpose: str) -> checks.Labels:
         if self.labels is None:
             for name, value in self.params.items():
-                if isinstance(value, dict):
-                    return tuple(value)
+                if (named := checks.by_label(value)) is not None:
+                    return tuple(named)
                 if (shape := self._entry_shape(name)) is not None and value.ndim > len(shape):
                     return checks.labels(len(value))
         return super()._own_labels(purpose)
@@ -64,18 +67,20 @@ class ReadyMade(Model):
         """The shape of one arm's entry in a parameter, or None if arms share the parameter."""
         return ()
 
-    def _traced_params(self, labels: checks.Labels) -> dict[str, Any]:
-        return {name: self._sized(name, labels) for name in self.params}
+    def _program_parts(
+        self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
+    ) -> tuple[Source, dict[str, Any]]:
+        return self._source, {name: self._sized(name, labels) for name in self.params}
 
     def _sized(self, name: str, labels: checks.Labels) -> np.ndarray:
         value, entry = self.params[name], self._entry_shape(name)
         if entry is None:
-            return value
-        if isinstance(value, dict):
-            # A problem with unnamed arms takes the entries in the order written.
-            positional = not checks.is_named(labels) and labels[0] not in value
-            entries = checks.in_arm_order(name, value, tuple(value) if positional else labels)
-            value = np.stack(np.broadcast_arrays(*entries, np.zeros(entry))[:-1])
+            return np.asarray(value, float)
+        if (named := checks.by_label(value)) is not None:
+            order = labels if checks.is_named(labels) else self._own_labels("")
+            order = labels if named.keys() == set(labels) else order
+            entries = checks.aligned(name, value, order)
+            value = np.stack(np.broadcast_arrays(*entries, np.zeros(entry))[:-1], dtype=float)
         if value.shape not in ((), entry, (len(labels), *entry)):
             raise ValueError(
                 f"{name} must be one number, or have shape {(len(labels), *entry)} for "
@@ -85,12 +90,12 @@ class ReadyMade(Model):
 
 
 @cache
-def _shared_source(fn: Callable[..., Any]) -> Source:
+def shared_source(fn: Callable[..., Any]) -> Source:
     return Source(fn, {})
 
 
 def _plain(value: Any) -> Any:
-    return {k: v.tolist() for k, v in value.items()} if isinstance(value, dict) else value.tolist()
+    return dict(named) if (named := checks.by_label(value)) else np.asarray(value).tolist()
 
 
 def beta_bernoulli(arm: Array, reward: Any = None, *, alpha: Array, beta: Array) -> None:

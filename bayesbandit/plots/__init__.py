@@ -1,5 +1,6 @@
 """Plots of labelled arrays. Importing this loads Matplotlib."""
 
+from bayesbandit.plots.posteriors import posteriors
 from bayesbandit.plots.studies import curves, pulls
 
-__all__ = ["curves", "pulls"]
+__all__ = ["curves", "posteriors", "pulls"]

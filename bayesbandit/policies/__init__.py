@@ -3,7 +3,7 @@
 from bayesbandit.policies.committing import EpsilonFirst, ExploreThenCommit
 from bayesbandit.policies.epsilon import EpsilonDecreasing, EpsilonGreedy, Uniform
 from bayesbandit.policies.exp3 import Exp3
-from bayesbandit.policies.index import KLUCB, UCB, BayesUCB, Greedy, Thompson
+from bayesbandit.policies.index import KLUCB, UCB, BayesUCB, Greedy, LinUCB, Thompson
 from bayesbandit.policies.learning import BeliefPolicy
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Exp3",
     "ExploreThenCommit",
     "Greedy",
+    "LinUCB",
     "Thompson",
     "Uniform",
 ]

@@ -29,7 +29,8 @@ class Thompson(BeliefPolicy):
     model
         The prior and likelihood.
     inference
-        "auto" or "conjugate".
+        "auto" is exact where possible and otherwise "smc". The others are "conjugate", "nuts",
+        "svi", "laplace", or an engine with settings, such as `SMC(particles=1024)`.
     """
 
     def __init__(self, model: Model | Belief, inference: Any = "auto") -> None:
@@ -96,6 +97,20 @@ class UCB(BeliefPolicy):
         width = self.scale * jnp.sqrt(self.c * jnp.log(clock))
         # A posterior sd can be infinite, and the width is 0 in the first round.
         return choose_best(key, arms.mean() + jnp.where(width > 0, width * arms.sd(), 0), space)
+
+
+class LinUCB(BeliefPolicy):
+    """The posterior mean plus `alpha` posterior standard deviations, for a linear or any model."""
+
+    alpha: float
+
+    def __init__(self, model: Model | Belief, alpha: float = 1, inference: Any = "auto") -> None:
+        self.model, self.inference = required_model(model, "LinUCB"), inference
+        self.alpha = checks.number("alpha", alpha, above=0)
+
+    def act(self, key: Array, context: Context, space: Space) -> Decision:
+        arms = self.belief.marginals(context)
+        return choose_best(key, arms.mean() + self.alpha * arms.sd(), space)
 
 
 class KLUCB(BeliefPolicy):

@@ -45,10 +45,16 @@ class BeliefPolicy(Policy):
     def update(self, key: Array, rows: Rows) -> Self:
         return self.replace(belief=self.belief.update(key, rows))
 
+    def diagnostics(self) -> dict[str, Array]:
+        return self.belief.diagnostics()
+
     def __repr__(self) -> str:
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
-        hidden = {"belief"} | ({"inference"} if values["inference"] == "auto" else set())
+        hidden = {"belief", "model"} | ({"inference"} if self.inference == "auto" else set())
         shown = [f"{k}={v!r}" for k, v in values.items() if k not in hidden and v is not None]
+        if self.model is not None:
+            is_model = isinstance(self.model, Model)
+            shown.insert(0, self.model.describe(self.inference) if is_model else repr(self.model))  # type: ignore[union-attr]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 

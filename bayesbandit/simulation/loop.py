@@ -28,6 +28,8 @@ class Plan(NamedTuple):
         Rounds between updates, and how many of them are drawn at once.
     stops
         The most times that one call can record.
+    tiny
+        Whether a round's arrays are so small that they are best compiled as scalar code.
     """
 
     lanes: int
@@ -36,6 +38,7 @@ class Plan(NamedTuple):
     stops: int
     log: bool
     float64: bool
+    tiny: bool
 
 
 class State(NamedTuple):
@@ -91,7 +94,7 @@ def begin(plan: Plan, policy: Policy, space: Space, instances: Any) -> State:
 
 def advance(
     plan: Plan, state: State, start: Array, stops: Array, count: Array, rounds: Array
-) -> tuple[State, Any]:
+) -> tuple[State, Any, dict[str, Any]]:
     """Play from batch `start` to each of `stops[:count]`, recording the totals there.
 
     With a log, stops are one batch apart, and each records its batch's rows too.
@@ -116,7 +119,8 @@ def advance(
 
     shapes = jax.eval_shape(lambda: segment(state, count)[1]) if plan.log else (state.totals, None)
     empty = jax.tree.map(lambda one: jnp.zeros((plan.stops, *one.shape), one.dtype), shapes)
-    return lax.fori_loop(jnp.zeros_like(count), count, record, (state, empty))
+    state, recorded = lax.fori_loop(jnp.zeros_like(count), count, record, (state, empty))
+    return state, recorded, lanes.vmap(lambda policy: policy.diagnostics())(state.policy)
 
 
 def _play_batch(plan: Plan, state: State, step: Array, rounds: Array) -> tuple[State, Rows]:

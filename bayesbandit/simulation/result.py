@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit import checks
+from bayesbandit.beliefs.weighted import NOT_FINITE
 from bayesbandit.core import Environment, Problem
 from bayesbandit.simulation.runner import Run
 
@@ -25,6 +26,9 @@ class Result:
         An xarray Dataset of the environment's cumulative metrics, by policy, replicate and round.
     pulls
         How often each arm was pulled, by policy, replicate and arm.
+    diagnostics
+        For approximate posteriors, counts by policy and replicate: `refits`, `poor_fits`, and each
+        kind of trouble.
     precision
         "float32" or "float64".
     """
@@ -46,6 +50,23 @@ class Result:
             for name in list(runs[0].metrics)
         }
         self.metrics = xr.Dataset(sums, coords | {"round": marks})
+        counted = {
+            name: None
+            for run in runs
+            for name in run.diagnostics
+            if not name.startswith(NOT_FINITE)
+        }
+        none = np.zeros(runs[0].replicates)
+        self.diagnostics = xr.Dataset(
+            {
+                name: (
+                    ("policy", "replicate"),
+                    np.stack([run.diagnostics.get(name, none) for run in runs]),
+                )
+                for name in counted
+            },
+            coords,
+        )
         pulls = _stacked([run.pulls for run in runs])
         self.pulls = xr.DataArray(pulls, coords | {"arm": _index(problem.labels)}, name="pulls")
 
@@ -66,7 +87,8 @@ class Result:
 
         Columns are the mean `regret`, its standard error `se`, the `median`, the mean `best_share`,
         and the `difference` in regret from a baseline policy with its `difference_se`. Differences
-        are paired by replicate, which is usually more precise than two means are.
+        are paired by replicate, which is usually more precise than two means are. With
+        approximate posteriors, `poor_fit_share` is the share of replicates that had a poor fit.
 
         Parameters
         ----------
@@ -84,6 +106,8 @@ class Result:
         if "best" in final:
             table["best_share"] = final["best"].values.mean(axis=1) / self._problem.horizon
         table["difference"], table["difference_se"] = difference.mean(), difference.sem()
+        if "poor_fits" in self.diagnostics:
+            table["poor_fit_share"] = (self.diagnostics["poor_fits"].values > 0).mean(axis=1)
         return table.set_axis(pd.Index(names, name="policy", tupleize_cols=False))
 
     def plot(
@@ -142,7 +166,7 @@ class Result:
             raise ValueError("No log was kept. Run simulate again with log=True.")
         replicate = checks.count("replicate", replicate, least=0, most=len(rows.arm) - 1)
         valid = rows.valid[replicate]
-        arm, reward, _, x, probs = jax.tree.map(lambda column: column[replicate][valid], rows)
+        arm, reward, _, x, probs, _ = jax.tree.map(lambda column: column[replicate][valid], rows)
         labels = self._problem.labels
         columns = {"arm": _index(labels)[arm]}
         for name, values in (reward if isinstance(reward, dict) else {"reward": reward}).items():
@@ -155,7 +179,10 @@ class Result:
             }
         columns["batch"] = valid.nonzero()[0]
         if x is not None:
-            columns |= {f"x{i}": f for i, f in enumerate(x.reshape(arm.size, -1).T.astype(float))}
+            features = x.reshape(arm.size, -1).T.astype(float)
+            names = self._problem.x_names or [f"x{i}" for i in range(len(features))]
+            names = [f"x_{name}" if name in columns else name for name in names]
+            columns |= dict(zip(names, features, strict=True))
         return pd.DataFrame(columns)
 
     def _known(self, policy: Any) -> Hashable:

@@ -5,12 +5,13 @@ import os
 import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from bayesbandit import lanes
+from bayesbandit.beliefs.weighted import density_error
 from bayesbandit.core import Environment, Policy, Space
 from bayesbandit.simulation import loop
 from bayesbandit.simulation.loop import Plan
@@ -34,19 +35,41 @@ def count_workers() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def make_plan(
-    width: int, replicates: int, batch: int, workers: int, log: bool, float64: bool
-) -> Plan:
-    """Size blocks to fit the cache and to keep every worker busy, for `width` numbers a round."""
+class Shape(NamedTuple):
+    """A round handles about `width` numbers. `alone` gives each replicate its own block."""
+
+    width: int
+    replicates: int
+    batch: int
+    alone: bool
+
+
+class Study(NamedTuple):
+    """What all policies' runs have in common. `marks` are the rounds to record."""
+
+    environment: Environment
+    space: Space
+    seed: int
+    rounds: int
+    replicates: int
+    marks: np.ndarray
+
+
+def make_plan(shape: Shape, workers: int, log: bool, float64: bool) -> Plan:
+    """Size blocks to fit the cache and to keep every worker busy."""
+    width, replicates, batch, alone = shape
     scale = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_SCALE
     most = scale * min(max(_CACHE_CELLS // width, _FEWEST_LANES), _MOST_LANES)
     most = max(1, min(most, _BATCH_CELLS * math.isqrt(scale) // (batch * (width + 4))))
+    most = 1 if alone else most
     blocks = math.ceil(replicates / most / workers) * workers
     size = math.ceil(replicates / blocks)
     size = size if size < 16 else -(-size // 16) * 16  # whole SIMD vectors
     pieces = math.ceil(batch / max(1, scale * _PIECE_CELLS // (size * width)))
     stops = max(1, min(128, _BATCH_CELLS // (size * batch * (width + 4)))) if log else 128
-    return Plan(size, batch, math.ceil(batch / pieces), stops, log, float64)
+    piece = math.ceil(batch / pieces)
+    tiny = size * piece * width < _TINY_CELLS and not alone
+    return Plan(size, batch, piece, stops, log, float64, tiny)
 
 
 class Run:
@@ -58,29 +81,20 @@ class Run:
         Cumulative sums `[marks, replicates]` by name.
     pulls
         `[replicates, arms]`.
+    diagnostics
+        The policy's, `[replicates]` by name.
     rows
         With a log, every row, as `[replicates, rows, ...]`.
     """
 
-    def __init__(
-        self,
-        name: Any,
-        policy: Policy,
-        environment: Environment,
-        space: Space,
-        plan: Plan,
-        *,
-        seed: int,
-        rounds: int,
-        replicates: int,
-        marks: np.ndarray,
-    ) -> None:
-        self.name, self.policy, self.environment, self.space = name, policy, environment, space
-        self.plan, self.rounds, self.replicates = plan, rounds, replicates
+    def __init__(self, name: Any, policy: Policy, study: Study, plan: Plan) -> None:
+        self.name, self.policy, self.plan = name, policy, plan
+        self.environment, self.space, seed, self.rounds, self.replicates, marks = study
         self.seed = np.random.SeedSequence(seed).generate_state(2)
         self.marks = -(-marks // plan.batch)
         self.metrics: dict[str, np.ndarray] = {}
-        self.pulls = np.zeros((replicates, space.arms), np.int64)
+        self.diagnostics: dict[str, np.ndarray] = {}
+        self.pulls = np.zeros((self.replicates, self.space.arms), np.int64)
         self.rows: Any = None
         self.done = 0
         self._stride = 1
@@ -89,7 +103,7 @@ class Run:
     def play_block(self, first: int, cancelled: threading.Event) -> None:
         """Play the replicates from `first` to the end, unless cancelled."""
         plan, step, steps = self.plan, 0, int(self.marks[-1])
-        tiny = plan.lanes * plan.piece * self.space.arms < _TINY_CELLS
+        tiny = plan.tiny
         compiled = {
             f: lanes.jit(f, tiny=tiny, static=(0,))
             for f in (loop.draw_instances, loop.begin, loop.advance)
@@ -106,14 +120,22 @@ class Run:
                 padded = np.zeros(plan.stops, np.int32)
                 padded[: stops.size] = stops
                 began = time.perf_counter()
-                state, recorded = compiled[loop.advance](
+                state, recorded, diagnostics = compiled[loop.advance](
                     plan, state, np.int32(step), padded, np.int32(stops.size), np.int32(self.rounds)
                 )
-                fault, (totals, rows) = self._fetch((state.fault, recorded), real)
+                fault, (totals, rows), diagnostics = self._fetch(
+                    (state.fault, recorded, diagnostics), real
+                )
+                if error := density_error(
+                    diagnostics, f" in replicate {first} of policy {self.name!r}"
+                ):
+                    raise error
                 played, step = int(stops[-1]) - step, int(stops[-1])
                 self._retime(played, time.perf_counter() - began)
                 self._check(fault, {k: v[stops.size - 1] for k, v in totals.items()}, first)
                 self._store(real, stops, totals, rows, played)
+                for name, values in diagnostics.items():
+                    self.diagnostics.setdefault(name, np.zeros(self.replicates))[real] = values
             self.pulls[real] = self._fetch(state.pulls, real).T
 
     def _next_stops(self, step: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,7 +10,8 @@ import jax
 import numpy as np
 
 from bayesbandit import checks
-from bayesbandit.core import Environment, Policy, Problem
+from bayesbandit.core import Belief, Environment, Policy, Problem
+from bayesbandit.inference import FitWarning
 from bayesbandit.models import Model
 from bayesbandit.simulation import runner
 from bayesbandit.simulation.precision import needs_float64
@@ -82,20 +84,46 @@ def simulate(
     with jax.enable_x64(True):
         world = _as_arrays(environment.prepare(replicates))
         prepared = {name: _prepared(name, policy, problem) for name, policy in named.items()}
+    beliefs = {name: _beliefs(policy) for name, policy in prepared.items()}
+    iterative = {name: any(belief.iterative for belief in beliefs[name]) for name in named}
     float64 = (
         precision == "float64"
         or jax.enable_x64.value
-        or needs_float64(problem, rounds, (world, list(prepared.values())))
+        or needs_float64(problem, rounds, (world, list(prepared.values())), any(iterative.values()))
     )
-    width = problem.arms * math.prod(problem.x_shape or ())
-    plan = runner.make_plan(width, replicates, batch, workers, bool(log), float64)
-    size = {"seed": seed, "rounds": rounds, "replicates": replicates, "marks": marks}
-    runs = [
-        runner.Run(name, policy, world, _as_arrays(problem.space), plan, **size)  # type: ignore[arg-type]
-        for name, policy in prepared.items()
-    ]
+    study = runner.Study(world, _as_arrays(problem.space), seed, rounds, replicates, marks)
+    runs = []
+    for name, policy in prepared.items():
+        state = max(np.size(leaf) for leaf in jax.tree.leaves((policy, 0)))
+        width = max(
+            problem.arms * math.prod(problem.x_shape or ()), 0 if iterative[name] else state
+        )
+        shape = runner.Shape(width, replicates, batch, alone=iterative[name])
+        runs.append(
+            runner.Run(name, policy, study, runner.make_plan(shape, workers, bool(log), float64))
+        )
     runner.play(runs, workers, progress)
-    return Result(runs, problem, marks, environment)
+    result = Result(runs, problem, marks, environment)
+    _warn_of_poor_fits(runs)
+    return result
+
+
+def _beliefs(policy: Policy) -> list[Belief]:
+    nodes = jax.tree.leaves(policy, is_leaf=lambda node: isinstance(node, Belief))
+    return [node for node in nodes if isinstance(node, Belief)]
+
+
+def _warn_of_poor_fits(runs: list[runner.Run]) -> None:
+    for run in runs:
+        poor = run.diagnostics.get("poor_fits", np.zeros(1))
+        if poor.any():
+            warnings.warn(
+                f"Policy {run.name!r} had poor fits in {np.count_nonzero(poor):,} of {poor.size:,} "
+                f"replicates ({poor.sum():,.0f} of {run.diagnostics['refits'].sum():,.0f} refits). "
+                "result.diagnostics has the counts. Try more draws, or another engine.",
+                FitWarning,
+                stacklevel=3,
+            )
 
 
 def _named(policies: Any) -> dict[Hashable, Policy]:

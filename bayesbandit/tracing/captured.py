@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 _DEEPEST = 6
 _LONGEST = 1000  # longer containers hold data, not a model's settings
@@ -31,7 +32,9 @@ class _Table(np.ndarray):
 
 
 def with_own_arrays(value: Any, *, snapshot: bool = False) -> Any:
-    """`value`, or a copy that shares no array objects with it. A snapshot copies their data too."""
+    """`value`, or a copy that shares no array objects with it. A snapshot copies their data too,
+    and the containers and globals around them, so that later edits do not reach it.
+    """
     seen: dict[int, Any] = {}
 
     def visit(value: Any, depth: int) -> Any:
@@ -56,12 +59,15 @@ def with_own_arrays(value: Any, *, snapshot: bool = False) -> Any:
                 (value.func, value.args, value.keywords), depth - 1
             )
             return functools.partial(function, *arguments, **keywords)
+        if isinstance(value, pd.DataFrame | pd.Series):
+            return value.copy() if snapshot else value
         if type(value) is dict and len(value) <= _LONGEST:
-            return value | new if (new := changed(value, depth)) else value
+            return value | new if (new := changed(value, depth)) or snapshot else value
         if type(value) in (list, tuple) and len(value) <= _LONGEST:
             items = dict(enumerate(value))
-            return type(value)((items | new).values()) if (new := changed(items, depth)) else value
-        if _is_plain_object(value) and (new := changed(vars(value), depth)):
+            new = changed(items, depth)
+            return type(value)((items | new).values()) if new or snapshot else value
+        if _is_plain_object(value) and ((new := changed(vars(value), depth)) or snapshot):
             value = copy.copy(value)
             vars(value).update(new)
         return value
@@ -77,11 +83,10 @@ def with_own_arrays(value: Any, *, snapshot: bool = False) -> Any:
             "keywords": function.__kwdefaults__,
         }
         new_defaults = changed(defaults, depth)
-        if not (new_globals or new_cells or new_defaults or (snapshot and depth == 0)):
+        if not (new_globals or new_cells or new_defaults or (snapshot and not is_library)):
             return function
-        closure = [
-            types.CellType(new_cells[i]) if i in new_cells else c for i, c in enumerate(cells)
-        ]
+        held = (dict(_contents(cells)) if snapshot else {}) | new_cells
+        closure = [types.CellType(held[i]) if i in held else cell for i, cell in enumerate(cells)]
         defaults |= new_defaults
         # Only what the function uses is kept, so a notebook's other variables can be freed.
         kept = scope if is_library else {k: v for k, v in scope.items() if k[:2] == "__"} | used
@@ -115,5 +120,8 @@ def _is_plain_object(value: Any) -> bool:
         return False
     module = type(value).__module__
     source = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_ours = not source.startswith(_LIBRARIES) and module != "builtins"
+    is_ours = not source.startswith(_LIBRARIES) and module.partition(".")[0] not in (
+        "builtins",
+        "bayesbandit",
+    )
     return is_ours or isinstance(value, types.SimpleNamespace) or module.startswith("numpyro.dist")

@@ -14,7 +14,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from bayesbandit.tracing import forms
+from bayesbandit.tracing import forms, linearity
+from bayesbandit.tracing.coordinates import Coordinates
 from bayesbandit.tracing.distributions import Valued
 from bayesbandit.tracing.program import Latents, Program
 
@@ -209,6 +210,24 @@ def _match_rate(reading: Reading) -> Conjugacy:
 
 
 def _match_normal(reading: Reading) -> Conjugacy:
+    program, sites = reading.program, reading.sites
+    obstacle = linearity.obstacle(program, sites)
+    try:
+        return _match_independent_normal(reading)
+    except NotConjugate:
+        if obstacle is not None and not any(
+            sites[s.name].family in _gamma_roles("") for s in program.latents
+        ):
+            raise NotConjugate(obstacle) from None
+        if obstacle is not None:
+            raise
+    coordinates = Coordinates.of(program, frame_all=True)
+    prior = {"coordinates": coordinates, "blocks": linearity.independent_blocks(coordinates, sites)}
+    places = tuple(Place(site.name, site.shape, site.name, 1) for site in program.latents)
+    return Conjugacy("linear-Gaussian", prior, None, places)
+
+
+def _match_independent_normal(reading: Reading) -> Conjugacy:
     reading.assign({dist.Normal: ("mean", 1), **_gamma_roles("precision")})
     group = reading.copy("loc", "mean")
     (mean,) = reading.prior("mean", lambda _, constant: [constant("loc")])

@@ -1,5 +1,6 @@
 """Check that a NumPyro function describes a bandit, with errors that show the fix."""
 
+import difflib
 import inspect
 import math
 from collections.abc import Mapping
@@ -50,6 +51,7 @@ class _Seen(NamedTuple):
     discrete: bool
     density_shape: tuple[int, ...]
     holds_reward: bool
+    masked: bool
 
 
 def check_contract(
@@ -92,7 +94,8 @@ def check_signature(source: Source, params: Mapping[str, Any]) -> None:
     except TypeError as error:
         raise ModelError(
             f"{source.name}{signature} cannot be called with params {list(params)}: {error}. Write "
-            "it as fn(arm, x=None, reward=None, **params), where x may be left out."
+            "it as fn(arm, x=None, reward=None, **params), where x may be left out and reward "
+            "needs its default."
         ) from None
 
 
@@ -102,6 +105,12 @@ def _inspect(
 ) -> Program:
     params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}
     program = Program(params, source, arms, x_shape)
+    try:
+        _sketch(program, _FEW, False)
+    except TypeError as error:
+        if x_shape is None or "integer" not in str(error):
+            raise
+        program = program.replace(indexes_by_x=True)
     (few, mean_shape), (more, _) = (_sketch(program, rows, False) for rows in (_FEW, _MORE))
     observed = _observed_names(source, few, more)
     for name, seen in few.items():
@@ -126,12 +135,23 @@ def _inspect(
     program = program.replace(
         latents=tuple(sites[n] for n in few if n not in observed and not few[n].observed),
         observed=tuple(sites[name]._replace(shape=()) for name in observed),
-        factors=tuple(name for name, seen in few.items() if seen.observed),
         overrides_mean=mean_shape is not None,
     )
-    _check_observing(program)
+    given = _check_observing(program)
     _check_mean(program)
-    return program
+    _check_discrete(program)
+    factors = [name for name in given if given[name].observed and name not in observed]
+    longer = _sketch(program, _MORE, True)[0] if factors else {}
+    per_row = [
+        name
+        for name in factors
+        if (given[name].density_shape, longer[name].density_shape) == ((_FEW,), (_MORE,))
+    ]
+    return program.replace(
+        has_masks=any(given[name].masked for name in observed),
+        factors=tuple(name for name in factors if name not in per_row),
+        row_factors=tuple(per_row),
+    )
 
 
 def _sketch(
@@ -153,6 +173,14 @@ def _sketch(
                 support.is_discrete and not hasattr(support, "values"),
                 jnp.shape(log_density(site)),
                 site["value"] is rewards.get(name),
+                distributions.mask(site["fn"]) is not True,
+            )
+        for name in difflib.get_close_matches(EXPECTED, sites, cutoff=0.9) * (
+            EXPECTED not in sites
+        ):
+            raise ModelError(
+                f"Site {name!r} of {program.source.name} would be ignored. Name it {EXPECTED!r} to "
+                "rank arms by it, or give it a clearly different name."
             )
         return sites[EXPECTED]["value"] if EXPECTED in sites else None
 
@@ -187,7 +215,7 @@ def _observed_names(source: Source, few: dict[str, _Seen], more: dict[str, _Seen
     )
 
 
-def _check_observing(program: Program) -> None:
+def _check_observing(program: Program) -> dict[str, _Seen]:
     name = program.source.name
     try:
         seen, _ = _sketch(program, _FEW, True)
@@ -215,6 +243,18 @@ def _check_observing(program: Program) -> None:
     latents = {site: found.shape for site, found in seen.items() if not found.observed}
     if latents != {site.name: site.shape for site in program.latents}:
         raise ModelError(f"{name} must have the same latents whether or not rewards are given.")
+    return seen
+
+
+def _check_discrete(program: Program) -> None:
+    discrete = [site for site in program.latents if site.discrete]
+    if discrete and (len(program.latents) > 1 or math.prod(discrete[0].shape) > 1):
+        raise ModelError(
+            f"Latent site {discrete[0].name!r} of {program.source.name} is discrete. That is "
+            "allowed only for a single hypothesis that is the model's one latent. Otherwise "
+            "marginalise it: put a dist.MixtureSameFamily(dist.Categorical(weights), components) "
+            "on the site that it chooses between, or use a zero-inflated distribution."
+        )
 
 
 def _check_mean(program: Program) -> None:
@@ -244,22 +284,21 @@ def _probe(program: Program) -> Any:
     def noise(shape: tuple[int, ...]) -> Array:
         return jnp.asarray(rng.uniform(-0.5, 0.5, shape))
 
-    x = None if program.x_shape is None else noise((rows, *program.x_shape)) + 0.5
+    def generate() -> tuple[Array | None, Sites]:
+        x = None if program.x_shape is None else noise((rows, *program.x_shape)) + 0.5
+        return x, program.run(lambda site: plausible(site, noise), arm, x)
 
-    def generate() -> Sites:
-        return program.run(lambda site: plausible(site, noise), arm, x)
-
-    first, second = generate(), generate()
+    (x, first), (_, second) = generate(), generate()
     latents = {site.name: first[site.name]["value"] for site in program.latents}
     reward = {site.name: first[site.name]["value"] for site in program.observed}
 
     def evaluate(arm: Array, x: Array | None, reward: Any) -> dict[str, Any]:
         sites = program.sites(latents, arm, x, reward)
         densities = {name: log_density(site) for name, site in _samples(sites).items()}
-        priors = [densities[name].sum() for name in latents]
+        priors = [densities[name].sum() for name in (*latents, *program.factors)]
         return {
             "expected reward of a row": program.row_means(sites),
-            "likelihood of a row": sum(densities[name] for name in reward),
+            "likelihood of a row": sum(densities[name] for name in program.likelihood_sites),
             "prior": jnp.broadcast_to(sum(priors), arm.shape),
         }
 
@@ -284,7 +323,7 @@ def _illegal_arguments(first: Sites, second: Sites) -> dict[tuple[str, str], Arr
 
 
 def _bounds(first: Any, second: Any) -> dict[str, Any]:
-    """The widest limits on a site's values. One that moves with the latents is no limit."""
+    """The widest limits on a site's values. One that moves with the latents or x is none."""
     one, other = distributions.base_support(first), distributions.base_support(second)
     if hasattr(one, "values"):
         return {"values": one.values}

@@ -64,6 +64,12 @@ def unwrapped(distribution: Any, masks: bool = False) -> Any:
     return distribution
 
 
+def mask(distribution: Any) -> Any:
+    """Which entries count in the density, after any masks."""
+    outer = unwrapped(distribution)
+    return outer._mask & mask(outer.base_dist) if type(outer) is dist.MaskedDistribution else True
+
+
 def base_support(distribution: Any) -> Any:
     """The constraint on a distribution's values, without `to_event`."""
     support = distribution.support

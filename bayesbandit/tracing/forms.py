@@ -40,6 +40,8 @@ class Form(NamedTuple):
         It depends on x.
     tangled
         It depends on the rewards, on other rows or on the row's position.
+    rerouted
+        Which latents it reads depends on x.
     """
 
     latent: bool = False
@@ -47,6 +49,7 @@ class Form(NamedTuple):
     monomial: bool = True
     contextual: bool = False
     tangled: bool = False
+    rerouted: bool = False
 
     @property
     def constant(self) -> bool:
@@ -146,13 +149,16 @@ def _is_literal(value: graph.Value) -> bool:
 
 def _propagate(operation: graph.Operation, forms: list[Form], rows: int) -> Form:
     affine, monomial = _preserves(operation, [form.latent for form in forms])
-    latent = any(form.latent for form in forms)
+    latent, name = any(form.latent for form in forms), operation.equation.primitive.name
+    choosers = forms[1:] if name in graph.LOOKUPS else forms[:1] if name == "select_n" else []
     return Form(
         latent,
         affine=not latent or (affine and all(form.affine for form in forms)),
         monomial=not latent or (monomial and all(form.monomial for form in forms)),
         contextual=any(form.contextual for form in forms),
         tangled=any(form.tangled for form in forms) or _mixes_rows(operation, rows),
+        rerouted=any(form.rerouted for form in forms)
+        or (latent and any(form.contextual for form in choosers)),
     )
 
 

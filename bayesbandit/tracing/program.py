@@ -60,6 +60,11 @@ class Program(Component):
     latents: tuple[Site, ...] = eqx.field(static=True, default=())
     observed: tuple[Site, ...] = eqx.field(static=True, default=())
     factors: tuple[str, ...] = eqx.field(static=True, default=())
+    """Other observed sites, which belong to the prior."""
+    row_factors: tuple[str, ...] = eqx.field(static=True, default=())
+    """Other observed sites with one density for each row, which belong to the likelihood."""
+    has_masks: bool = eqx.field(static=True, default=False)
+    indexes_by_x: bool = eqx.field(static=True, default=False)
     overrides_mean: bool = eqx.field(static=True, default=False)
 
     def run(
@@ -70,17 +75,7 @@ class Program(Component):
         reward: Any = None,
     ) -> Sites:
         """Trace the function, asking `value_of(site)` for each value that is not observed."""
-        function, settings = map(with_own_arrays, (self.source.function, self.source.settings))
-        arguments = {**settings, **jax.tree.map(jnp.asarray, self.params)}
-        if self.x_shape is not None:
-            arguments["x"] = x
-        if reward is not None:
-            by_site = self.by_site(reward)
-            typed = {
-                site.name: _as_observed(by_site[site.name], site.discrete) for site in self.observed
-            }
-            single = typed["reward"] if list(typed) == ["reward"] else typed
-            arguments |= {"reward": single} if self.source.takes("reward") else typed
+        function, arguments = with_own_arrays(self.source.function), self.arguments(x, reward)
 
         def unobserved(site: dict[str, Any]) -> Any:
             return value_of(site) if site["type"] == "sample" and site["value"] is None else None
@@ -88,6 +83,19 @@ class Program(Component):
         model = handlers.substitute(function, substitute_fn=unobserved)
         with lanes.TRACING:
             return handlers.trace(handlers.seed(model, 0)).get_trace(arm, **arguments)
+
+    def arguments(self, x: Array | None, reward: Any) -> dict[str, Any]:
+        """The function's keyword arguments."""
+        arguments = with_own_arrays(self.source.settings) | jax.tree.map(jnp.asarray, self.params)
+        if self.x_shape is not None:
+            arguments["x"] = jnp.asarray(x).astype(int if self.indexes_by_x else float)
+        if reward is not None:
+            given = self.by_site(reward)
+            typed = {s.name: _as_observed(given[s.name], s.discrete) for s in self.observed}
+            arguments |= (
+                {"reward": self.from_sites(typed)} if self.source.takes("reward") else typed
+            )
+        return arguments
 
     def sites(
         self, latents: Latents, arm: Array, x: Array | None = None, reward: Any = None
@@ -98,6 +106,25 @@ class Program(Component):
             return latents[site["name"]] if site["name"] in latents else plausible(site)
 
         return self.run(value_of, arm, x, reward)
+
+    def run_prior(self, value_of: Callable[[dict[str, Any]], Any]) -> Sites:
+        """The trace of a run whose rows do not matter, with `value_of` asked only for latents."""
+        return self.run(value_of, *self.blank_rows(1), {s.name: jnp.ones(1) for s in self.observed})
+
+    @property
+    def likelihood_sites(self) -> tuple[str, ...]:
+        return tuple(site.name for site in self.observed) + self.row_factors
+
+    def log_likelihoods(self, latents: Latents, arm: Array, x: Array | None, reward: Any) -> Array:
+        """The log density `[sites, N]` of each row, at each of the `likelihood_sites`."""
+        sites = self.sites(latents, arm, x, reward)
+        return jnp.stack([log_density(sites[name]) for name in self.likelihood_sites])
+
+    def masks(self, arm: Array, x: Array | None, reward: Any) -> dict[str, Array]:
+        """Whether each row `[N]` of each observed site counts in the likelihood."""
+        sites = self.sites({}, arm, x, reward)
+        masks = {site.name: distributions.mask(sites[site.name]["fn"]) for site in self.observed}
+        return {name: jnp.broadcast_to(mask, arm.shape) for name, mask in masks.items()}
 
     def by_site(self, reward: Any) -> dict[str, Any]:
         """Rewards as a dict by observed site."""
@@ -114,14 +141,12 @@ class Program(Component):
 
         def value_of(site: dict[str, Any]) -> Any:
             name = site["name"]
-            if name not in names:
-                return plausible(site)
             if given and name in given:
                 return given[name]
             prior = site["fn"].expand_by(site["kwargs"].get("sample_shape", ()))
             return distributions.draw(jax.random.fold_in(key, names.index(name)), prior)
 
-        sites = self.run(value_of, *self.blank_rows(1))
+        sites = self.run_prior(value_of)
         return {name: sites[name]["value"] for name in names}
 
     def sample_reward(
@@ -162,7 +187,7 @@ class Program(Component):
 
     def blank_rows(self, rows: int) -> tuple[Array, Array | None]:
         """Arms and features for a run whose rows do not matter."""
-        x = None if self.x_shape is None else jnp.ones((rows, *self.x_shape))
+        x = None if self.x_shape is None else jnp.zeros((rows, *self.x_shape))
         return jnp.zeros(rows, "int32"), x
 
 

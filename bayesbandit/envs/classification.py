@@ -1,0 +1,177 @@
+"""A labelled table as a bandit."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array, lax
+
+from bayesbandit import checks, tables, threefry
+from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Support
+from bayesbandit.spaces import TopK
+
+_MOST_CATEGORIES = 1000
+_FEISTEL_ROUNDS = 6
+
+
+class Classification(Environment):
+    """Each round shows one row's features. The arms are the classes, and the right one pays 1.
+
+    Regret counts errors. Each replicate goes through the rows in its own random order, and
+    reshuffles when they run out.
+
+    Parameters
+    ----------
+    features
+        A DataFrame or an array. Numbers are used as they are. Text and categorical columns become
+        one column for each value. Rows that are blank throughout are dropped.
+    classes
+        Each row's class, or the name of the column that holds it.
+    intercept
+        Add a feature that is always 1.
+    """
+
+    table: Any = eqx.field(repr=False)
+    answers: Any = eqx.field(repr=False)
+    order_key: Any = eqx.field(repr=False)
+    arms: int = eqx.field(static=True)
+    labels: checks.Labels = eqx.field(static=True)
+    names: tuple[str, ...] = eqx.field(static=True, repr=False)
+
+    def __init__(self, features: Any, classes: Any, *, intercept: bool = True) -> None:
+        tables.check_order({"features": features, "classes": classes})
+        frame = _as_frame(features)
+        if isinstance(classes, str):
+            if classes not in frame:
+                raise ValueError(
+                    f"features has no column {classes!r}. "
+                    f"{checks.suggestion(classes, frame.columns)} If the names look wrong, check "
+                    "the file's separator and header row."
+                )
+            classes = frame.pop(classes)
+        classes = tables.column("classes", classes)
+        tables.check_lengths({"features": frame, "classes": classes})
+        kept = (frame.notna().any(axis=1) | classes.notna()).to_numpy()
+        answers, labels = _categories("classes", classes, kept)
+        checks.count("the number of classes", len(labels), least=2)
+        columns = {"intercept": np.ones(kept.sum())} if intercept else {}
+        for name in frame:
+            columns |= _encoded(str(name), frame[name], kept)
+        checks.count("the number of features", len(columns))
+        checks.memory(
+            "The table", 24.0 * len(columns) * kept.sum(), "Use fewer rows or categories."
+        )
+        self.table, self.names = np.stack([*columns.values()], axis=1, dtype=float), tuple(columns)
+        self.answers, self.order_key = answers.astype(np.int32), None
+        self.labels, self.arms = labels, len(labels)
+
+    def problem(self) -> Problem:
+        return Problem(
+            self.labels,
+            TopK(1).prepare(self.arms),
+            Support(0, 1, integer=True),
+            signal_to_noise=float(np.abs(self.table).max()),
+            x_shape=self.table.shape[1:],
+            x_per_arm=False,
+            x_names=self.names,
+        )
+
+    def prepare(self, replicates: int) -> Self:
+        return self.replace(labels=(), names=())
+
+    def reset(self, key: Array, replicate: Array) -> Self:
+        return self.replace(order_key=jax.random.key_data(key))
+
+    def features(self, key: Array, round: Array) -> Array:
+        return jnp.broadcast_to(self.table[self._row(round)], (self.arms, self.table.shape[1]))
+
+    def step(
+        self, key: Array, context: Context, decision: Decision
+    ) -> tuple[Self, Rows, dict[str, Array]]:
+        right = decision.arm == self.answers[self._row(context.round)]
+        rows = Rows.answering(context, decision, right.astype(float))
+        return self, rows, {"regret": ~right[0], "best": right[0]}
+
+    def _row(self, round: Array) -> Array:
+        """A Feistel network shuffles the rows without storing an order for each replicate."""
+        size = len(self.table)
+        key = threefry.fold_in(threefry.wrap(self.order_key), round // size)
+        half = max(3, -(-(size - 1).bit_length() // 2))
+        mask = np.uint32(2**half - 1)
+
+        def scramble(index: Array) -> Array:
+            def mix(step: Array, halves: tuple[Array, Array]) -> tuple[Array, Array]:
+                left, right = halves
+                counter = right * np.uint32(_FEISTEL_ROUNDS) + step.astype("uint32")
+                return right, left ^ (jax.random.key_data(threefry.fold_in(key, counter))[0] & mask)
+
+            left, right = lax.fori_loop(0, _FEISTEL_ROUNDS, mix, (index >> half, index & mask))
+            return (left << half) | right
+
+        # Scrambling again until the index is in range keeps the map one-to-one.
+        start = (round % size).astype("uint32"), jnp.asarray(True)
+        found, _ = lax.while_loop(
+            lambda state: state[1] | (state[0] >= size),
+            lambda state: (scramble(state[0]), jnp.asarray(False)),
+            start,
+        )
+        return found.astype("int32")
+
+
+def _as_frame(features: Any) -> pd.DataFrame:
+    if hasattr(features, "columns") and not isinstance(features, pd.DataFrame):
+        features = {name: np.asarray(features[name]) for name in features.columns}
+    elif not isinstance(features, pd.DataFrame | dict):
+        features = pd.DataFrame(np.asarray(features)).add_prefix("x")
+    frame = pd.DataFrame(features).reset_index(drop=True)
+    if frame.columns.has_duplicates or "intercept" in frame:
+        raise ValueError("features must have distinct column names, none of them 'intercept'.")
+    # Spreadsheets save empty columns and row numbers, which pandas names "Unnamed: 0" and so on.
+    for name in frame.columns[frame.columns.astype(str).str.match(r"Unnamed: \d+$")]:
+        if frame.pop(name).notna().any():
+            raise ValueError(
+                f"Column {name!r} of features has no header. Name it, drop it, or read the file "
+                "with index_col=0 if it holds row numbers, or with skiprows= if a title comes "
+                "first."
+            )
+    return frame
+
+
+def _encoded(name: str, values: pd.Series, kept: np.ndarray) -> dict[str, np.ndarray]:
+    where = f"features[{name!r}]"
+    if not isinstance(values.dtype, pd.CategoricalDtype):
+        # Text that is mostly digits is numbers in a form that pandas did not read, not categories.
+        is_text = values.dtype.kind == "O"
+        if (
+            not is_text
+            or values[kept].astype(str).str.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?").mean() > 0.5
+        ):
+            return {name: tables.numbers(where, values, where=kept)[kept]}
+    codes, categories = _categories(where, values, kept)
+    return {f"{name}={category}": codes == code for code, category in enumerate(categories)}
+
+
+def _categories(name: str, values: pd.Series, kept: np.ndarray) -> tuple[np.ndarray, checks.Labels]:
+    missing = values.isna().to_numpy() & kept
+    if missing.any():
+        raise ValueError(
+            f"{name} is missing in row {missing.argmax()}. Fill it in, or drop the row."
+        )
+    codes, found = pd.factorize(values[kept].infer_objects().convert_dtypes(), sort=True)
+    if len(found) > _MOST_CATEGORIES:
+        raise ValueError(
+            f"{name} has {len(found):,} distinct values, and the limit is {_MOST_CATEGORIES:,}. "
+            "Drop it if it is an identifier, or group its values."
+        )
+    spellings: dict[str, Any] = {}
+    for category in found:
+        other = spellings.setdefault(" ".join(str(category).casefold().split()), category)
+        if other != category and not isinstance(values.dtype, pd.CategoricalDtype):
+            raise ValueError(
+                f"{name} has both {other!r} and {category!r}, which differ only in case or spaces. "
+                "Make them the same, or use .astype('category') if they really differ."
+            )
+    return codes, tuple(found.tolist())

@@ -1,0 +1,116 @@
+"""A Gaussian at the posterior's mode."""
+
+from typing import ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bayesbandit import random
+from bayesbandit.inference.engine import (
+    Cloud,
+    Engine,
+    Fit,
+    News,
+    centred,
+    checked_draws,
+    checked_schedule,
+    likeliest,
+    non_centred,
+)
+from bayesbandit.inference.target import Target, over_particles
+from bayesbandit.tracing.coordinates import Coordinates, Frame
+
+_MOST_STEPS, _MOST_HALVINGS = 500, 40
+_TOLERANCE = 0.01  # the distance left to the mode, in posterior standard deviations
+
+
+class _Search(NamedTuple):
+    position: Array
+    root: Array
+    distance: Array
+    is_peak: Array
+    steps: Array
+
+
+class Laplace(Engine):
+    """A Gaussian at the mode, which Newton's method finds, with the Hessian as its precision.
+
+    It works in unconstrained, non-centred coordinates. It is fast, but wrong for skewed posteriors
+    and for a hierarchy's scale, so it is never chosen automatically.
+
+    Parameters
+    ----------
+    draws
+        The default is 4,000 in a fit and 256 in a simulation.
+    refit_below, refit_every
+        As for `NUTS`.
+    """
+
+    draws: int | None = eqx.field(static=True)
+    refit_below: float
+    refit_every: int | None
+    troubles: ClassVar[dict[str, str]] = {"unconverged": "Newton's method found no mode"}
+
+    def __init__(
+        self, draws: int | None = None, *, refit_below: float = 0.5, refit_every: int | None = None
+    ) -> None:
+        self.draws = checked_draws("draws", draws)
+        self.refit_below, self.refit_every = checked_schedule(refit_below, refit_every)
+
+    def sized(self, dimension: int, thorough: bool) -> Self:
+        return self.replace(draws=self.draws or (4000 if thorough else 256))
+
+    def start(self, coordinates: Coordinates, key: Array, cloud: Cloud) -> None:
+        return None
+
+    def refit(self, key: Array, state: None, target: Target, cloud: Cloud, news: News) -> Fit:
+        coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
+        identity = jnp.eye(coordinates.size)
+
+        def evaluate(position: Array) -> tuple[Array, Array]:
+            return target.value_and_grad(position, frame)
+
+        def step(search: _Search) -> _Search:
+            value, gradient = evaluate(search.position)
+            hessian = over_particles(
+                lambda axis: jax.jvp(lambda p: evaluate(p)[1], (search.position,), (axis,))[1],
+                identity,
+            )
+            root, is_peak = _inverse_root(-hessian)
+            pull = root.T @ gradient
+            distance = jnp.linalg.norm(pull)
+
+            def is_too_far(size: Array) -> Array:
+                reached = evaluate(search.position + size * (root @ pull))[0]
+                # Close to the mode the gain is below rounding, and the full step is safe.
+                fine = (reached >= value) | ((distance < 0.3) & jnp.isfinite(reached))
+                return ~fine & (size > 2.0**-_MOST_HALVINGS)
+
+            size = lax.while_loop(is_too_far, lambda size: size / 2, jnp.ones(()))
+            position = search.position + size * (root @ pull)
+            return _Search(position, root, distance, is_peak, search.steps + 1)
+
+        start = non_centred(coordinates, cloud.positions[:, likeliest(cloud, news, 1)])[:, 0]
+        found = lax.while_loop(
+            lambda search: (search.distance > _TOLERANCE) & (search.steps < _MOST_STEPS),
+            step,
+            _Search(start, identity, jnp.asarray(jnp.inf, float), jnp.asarray(False), jnp.int32(0)),
+        )
+        draws = found.position[:, None] + found.root @ random.normal(key, cloud.positions.shape)
+        converged = found.is_peak & (found.distance <= _TOLERANCE)
+        return Fit(Cloud.even(centred(coordinates, draws)), None, {"unconverged": ~converged})
+
+
+def _inverse_root(precision: Array) -> tuple[Array, Array]:
+    """R with R R' the inverse of `precision`, and whether that is positive definite.
+
+    Elsewhere the eigenvalues' signs are dropped, so that Newton's step still climbs.
+    """
+    epsilon = jnp.finfo(precision.dtype).eps
+    scale = lax.rsqrt(jnp.abs(jnp.diag(precision)) + epsilon**2)
+    values, vectors = jnp.linalg.eigh(scale[:, None] * precision * scale)
+    return scale[:, None] * vectors * lax.rsqrt(jnp.maximum(jnp.abs(values), epsilon)), values[
+        0
+    ] > 0

@@ -1,0 +1,163 @@
+"""Hamiltonian moves for a whole cloud, tuned from the cloud itself."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from bayesbandit import random
+from bayesbandit.inference.engine import Cloud
+from bayesbandit.inference.target import Target, over_particles
+from bayesbandit.tracing.coordinates import Frame
+
+_DURATION = 1.6  # about a quarter turn, after which a Gaussian's draw is independent
+_MOST_STEPS, _MOST_MOVES = 256, 10
+_ACCEPTANCE = 0.75
+_PARTICLES_PER_DENSE_AXIS = 8
+
+
+class Moved(NamedTuple):
+    positions: Array
+    step_size: Array
+    mixed: Array
+
+
+class _Particles(NamedTuple):
+    position: Array
+    density: Array
+    gradient: Array
+
+
+class _Progress(NamedTuple):
+    particles: _Particles
+    step_size: Array
+    moves: Array
+    mixed: Array
+
+
+def rejuvenate(
+    key: Array, target: Target, cloud: Cloud, step_size: Array, correlation: float
+) -> Moved:
+    """Resample, then move until no coordinate keeps more than `correlation` with its start."""
+    coordinates, (pick_key, move_key) = target.coordinates, random.split(key)
+    positions = cloud.positions[:, cloud.resampled(pick_key)]
+    frame = _fitted_frame(target, positions)
+    start = over_particles(lambda position: coordinates.at(position, frame).framed, positions)
+    root = _covariance_root(start)
+    noise = 2 / jnp.sqrt(start.shape[1])
+
+    def evaluate(position: Array) -> _Particles:
+        density, gradient = over_particles(lambda p: target.value_and_grad(p, frame), position)
+        return _Particles(position, density, _times(root.T, gradient))
+
+    def move(progress: _Progress) -> _Progress:
+        # Move 0 goes nowhere: it fills in the densities, so that `evaluate` is compiled only once.
+        real, before = progress.moves > 0, progress.particles
+        steps = jnp.clip(jnp.round(_DURATION / progress.step_size), 1, _MOST_STEPS).astype("int32")
+        after, acceptance = _hamiltonian(
+            jax.random.fold_in(move_key, progress.moves),
+            evaluate,
+            root,
+            before,
+            progress.step_size * real,
+            jnp.where(real, steps, 1),
+        )
+        change = jnp.where(acceptance < 0.1, 0.25, jnp.exp(1.5 * (acceptance - _ACCEPTANCE)))
+        drift = jnp.abs((after.position - before.position).mean(axis=1)) / after.position.std(
+            axis=1
+        )
+        mixed = (
+            real
+            & (_correlation(start, after.position).max() < correlation + noise)
+            & (drift.max() < 0.1 + 2 * noise)
+            & ((after.position[0] == start[0]).mean() < correlation / 2)
+        )
+        step_size = jnp.clip(progress.step_size * jnp.where(real, change, 1), 1e-6, _DURATION / 2)
+        return _Progress(after, step_size, progress.moves + 1, mixed)
+
+    unknown = _Particles(start, jnp.full(start.shape[1], -jnp.inf), jnp.zeros_like(start))
+    last = lax.while_loop(
+        lambda progress: ~progress.mixed & (progress.moves <= _MOST_MOVES),
+        move,
+        _Progress(unknown, step_size, jnp.zeros((), "int32"), jnp.asarray(False)),
+    )
+    framed = last.particles.position
+    positions = over_particles(lambda p: coordinates.at_framed(p, frame).position, framed)
+    return Moved(positions, last.step_size, last.mixed)
+
+
+def _hamiltonian(
+    key: Array,
+    evaluate: Callable[[Array], _Particles],
+    root: Array,
+    start: _Particles,
+    step_size: Array,
+    steps: Array,
+) -> tuple[_Particles, Array]:
+    """One Metropolis-adjusted trajectory for each particle, and the mean chance of accepting."""
+    momentum_key, size_key, accept_key = random.split(key, 3)
+    momentum = random.normal(momentum_key, start.position.shape)
+    # Sizes vary, mostly a little but sometimes a lot, to free particles in tight corners.
+    jitter = random.uniform(size_key, start.density.shape)
+    size = step_size * jnp.where(jitter < 0.1, (10 * jitter) ** 2 * 0.7, 0.6 + 0.8 * jitter)
+
+    def leap(_: int, state: tuple[_Particles, Array]) -> tuple[_Particles, Array]:
+        particles, momentum = state
+        momentum = momentum + size / 2 * particles.gradient
+        particles = evaluate(particles.position + size * _times(root, momentum))
+        return particles, momentum + size / 2 * particles.gradient
+
+    end, last_momentum = lax.fori_loop(0, steps, leap, (start, momentum))
+    kinetic = (momentum**2 - last_momentum**2).sum(axis=0) / 2
+    gain = end.density - start.density + kinetic
+    chance = jnp.where(
+        jnp.isfinite(end.density) & ~jnp.isnan(gain), jnp.exp(jnp.minimum(gain, 0)), 0
+    )
+    accepted = random.uniform(accept_key, chance.shape) < chance
+    return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), end, start), chance.mean()
+
+
+def _fitted_frame(target: Target, positions: Array) -> Frame:
+    """Regress the likelihood's gradient on each coordinate, across the particles."""
+    if not target.coordinates.has_hierarchy:
+        return Frame.non_centred(len(positions))
+    gradient = over_particles(target.likelihood_gradient, positions)
+    gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
+    centre = positions.mean(axis=1)
+    offsets = positions - centre[:, None]
+    precision = -(gradient * offsets).sum(axis=1) / (offsets**2).sum(axis=1)
+    informed = jnp.isfinite(precision) & (precision > 0)
+    slope = gradient.mean(axis=1) + precision * centre
+    return Frame(jnp.where(informed, precision, 0), jnp.where(informed, slope, 0))
+
+
+def _covariance_root(positions: Array) -> Array:
+    """A Cholesky factor `[D, D]`, or standard deviations `[D]` if particles are too few for one."""
+    dimension, count = positions.shape
+    epsilon = jnp.finfo(positions.dtype).eps
+    centre = positions.mean(axis=1, keepdims=True)
+    offsets = positions - centre
+    sd = jnp.sqrt((offsets**2).mean(axis=1)) + epsilon * (jnp.abs(centre[:, 0]) + epsilon)
+    if dimension * _PARTICLES_PER_DENSE_AXIS > count:
+        return sd
+    scaled = offsets / sd[:, None]
+    root = jnp.linalg.cholesky(scaled @ scaled.T / count + 30 * epsilon * jnp.eye(dimension))
+    return sd[:, None] * jnp.where(jnp.isfinite(root).all(), root, jnp.eye(dimension))
+
+
+def _times(root: Array, vectors: Array) -> Array:
+    return root[:, None] * vectors if root.ndim == 1 else root @ vectors
+
+
+def _correlation(first: Array, second: Array) -> Array:
+    """Row by row. Taken through tanh, so that a heavy tail's few particles do not decide it."""
+
+    def standard(values: Array) -> Array:
+        values = jnp.tanh(
+            (values - values.mean(1, keepdims=True)) / (2 * values.std(1, keepdims=True))
+        )
+        return (values - values.mean(1, keepdims=True)) / values.std(1, keepdims=True)
+
+    return (standard(first) * standard(second)).mean(axis=1)

@@ -1,0 +1,94 @@
+"""A model checked for one set of arms and features, and the choice of how to update it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayesbandit import checks
+from bayesbandit.beliefs.exact import exact_belief
+from bayesbandit.beliefs.particles import Particles
+from bayesbandit.beliefs.weighted import Hypotheses
+from bayesbandit.core import Belief
+from bayesbandit.inference import NUTS, SMC, SVI, Engine, Laplace
+from bayesbandit.tracing import CheckedProgram, Conjugacy, ModelError, NotConjugate, find_conjugacy
+from bayesbandit.tracing.coordinates import Coordinates
+
+_ENGINES: dict[str, Any] = {"smc": SMC, "nuts": NUTS, "svi": SVI, "laplace": Laplace}
+_EXACT = ("auto", "conjugate")
+
+
+def check_inference(inference: Any) -> None:
+    names = [*_EXACT, *_ENGINES]
+    if not isinstance(inference, Engine) and not (
+        isinstance(inference, str) and inference in names
+    ):
+        raise ValueError(
+            f"inference must be an engine such as SMC(), or a name, but it is {inference!r}. "
+            f"{checks.suggestion(inference, names)}"
+        )
+
+
+class Binding:
+    """Make one in 64-bit mode."""
+
+    def __init__(self, checked: CheckedProgram, labels: checks.Labels) -> None:
+        self.checked, self.program, self.labels = checked, checked.program, labels
+        self.has_hypotheses = any(site.discrete for site in self.program.latents)
+        self.proof: Conjugacy | None = None
+        self.obstacle = ""
+        try:
+            self.proof = find_conjugacy(self.program)
+        except NotConjugate as reason:
+            self.obstacle = str(reason)
+
+    def engine(self, inference: Any) -> Engine | None:
+        """The engine that `inference` asks for, or None for exact updates."""
+        name = self.program.source.name
+        if not self.program.latents:
+            raise ModelError(
+                f"{name} has no latent sites, so there is nothing to learn. Add a prior."
+            )
+        if inference in _EXACT and (self.proof or self.has_hypotheses):
+            return None
+        if inference == "conjugate":
+            raise ModelError(
+                f"{name} was not recognised as conjugate: {self.obstacle}. Use inference='auto'."
+            )
+        if self.has_hypotheses:
+            raise ModelError(
+                f"{name} has a discrete latent, updated exactly. Use inference='auto'."
+            )
+        return inference if isinstance(inference, Engine) else _ENGINES.get(inference, SMC)()
+
+    def describe(self, inference: Any) -> str:
+        """The engine's name, and why it was chosen."""
+        if not self.program.latents:
+            return "no latents"
+        engine = self.engine(inference)
+        if engine is None:
+            return f"conjugate ({self.proof.family})" if self.proof else "exact (finite hypotheses)"
+        reason = f"no exact update, as {self.obstacle}" if inference == "auto" else "as asked"
+        return f"{type(engine).__name__} ({reason})"
+
+    def belief(self, inference: Any, rows: int, thorough: bool) -> Belief:
+        """The prior, with room for `rows` rows. A `thorough` one is sized for reporting."""
+        engine = self.engine(inference)
+        if engine is None:
+            return (
+                exact_belief(self.program, self.proof) if self.proof else Hypotheses(self.program)
+            )
+        size = self.coordinates.size
+        engine = engine.sized(size, thorough)
+        row = 2 + len(self.program.observed) + np.prod(self.program.x_shape or (0,))
+        checks.memory(f"Keeping {rows:,} rows", 64.0 * rows * row, "Use fewer rounds or rows.")
+        checks.memory(
+            f"{engine.draws:,} draws of {size:,} latents",
+            160.0 * size * max(engine.draws or 0, size * isinstance(engine, Laplace)),
+            "Use fewer draws, or SVI.",
+        )
+        return Particles(self.coordinates, engine, rows)
+
+    @cached_property
+    def coordinates(self) -> Coordinates:
+        return Coordinates.of(self.program)

@@ -1,0 +1,127 @@
+"""Draws of a model's latents as ArviZ data, for ArviZ 0.x and 1.x."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesbandit import checks, tables, threefry
+from bayesbandit.inference.history import Columns
+from bayesbandit.models.binding import Binding
+from bayesbandit.tracing import Latents, Program, axes
+
+_POINTWISE_CELLS = 20_000_000
+_CELLS_AT_ONCE = 2**20
+_SAMPLE_DIMS = ("chain", "draw")
+
+
+class Draws:
+    """Use it in 64-bit mode."""
+
+    def __init__(
+        self, binding: Binding, latents: Any, chains: int, key: Any, x_names: tables.Names
+    ) -> None:
+        self.program, self.latents, self.chains = binding.program, latents, chains
+        self.key, self.x_names = key, x_names
+        self.labels = pd.Index(list(binding.labels), tupleize_cols=False).to_numpy()
+        self.count = len(next(iter(latents.values())))
+
+    def as_posterior(
+        self, data: Columns, statistics: dict[str, Any], pointwise: bool | None
+    ) -> Any:
+        groups = {"posterior": self._parameters()}
+        if statistics:
+            groups["sample_stats"] = self._dataset({k: ((), v) for k, v in statistics.items()})
+        rows = data.arm.size
+        if rows:
+            groups["observed_data"] = self._by_row(
+                data.arm, {k: ("row", self._typed(k, v)) for k, v in data.reward.items()}
+            )
+        if rows and data.x is not None:
+            groups["constant_data"] = self._features(data.arm, data.x)
+        if pointwise is None and rows * self.count > _POINTWISE_CELLS:
+            warnings.warn(
+                f"With {rows:,} rows, log_likelihood and posterior_predictive are left out. Pass "
+                "pointwise=True to add them, or False to silence this.",
+                stacklevel=3,
+            )
+        elif rows and pointwise is not False:
+            groups["posterior_predictive"], groups["log_likelihood"] = self._pointwise(data)
+        return _container(groups)
+
+    def as_prior(self, arm: np.ndarray, x: Any) -> Any:
+        groups = {
+            "prior": self._parameters(),
+            "prior_predictive": self._pointwise(Columns(arm, x, {}))[0],
+        }
+        return _container(groups | ({} if x is None else {"constant_data": self._features(arm, x)}))
+
+    def _parameters(self) -> xr.Dataset:
+        values = jax.device_get(_derived(self.program, self.latents))
+        dims = axes.dimension_names(self.program, {k: v[0] for k, v in self.latents.items()})
+        dataset = self._dataset({name: (dims[name], value) for name, value in values.items()})
+        return dataset.assign_coords(arm=self.labels) if "arm" in dataset.dims else dataset
+
+    def _pointwise(self, data: Columns) -> tuple[xr.Dataset, xr.Dataset]:
+        cells = self.count * data.arm.size * len(self.program.observed)
+        checks.memory("The pointwise groups", 32.0 * cells, "Pass pointwise=False.")
+        predicted, likelihood = jax.device_get(_predict(self.program, self.latents, data, self.key))
+        predicted = {name: self._typed(name, values) for name, values in predicted.items()}
+        first, second = (
+            self._by_row(data.arm, self._dataset({k: (("row",), v) for k, v in group.items()}))
+            for group in (predicted, likelihood)
+        )
+        return first, second
+
+    def _typed(self, site: str, values: np.ndarray) -> np.ndarray:
+        discrete = any(s.name == site and s.discrete for s in self.program.observed)
+        return values.astype(np.int64) if discrete else values
+
+    def _dataset(self, variables: dict[str, tuple[tuple[str, ...], np.ndarray]]) -> xr.Dataset:
+        shape = (self.chains, self.count // self.chains)
+        return xr.Dataset(
+            {
+                name: ((*_SAMPLE_DIMS, *dims), values.reshape(*shape, *values.shape[1:]))
+                for name, (dims, values) in variables.items()
+            },
+            {name: np.arange(size) for name, size in zip(_SAMPLE_DIMS, shape, strict=True)},
+        )
+
+    def _by_row(self, arm: np.ndarray, variables: Any) -> xr.Dataset:
+        dataset = variables if isinstance(variables, xr.Dataset) else xr.Dataset(variables)
+        return dataset.assign_coords(row=np.arange(arm.size), row_arm=("row", self.labels[arm]))
+
+    def _features(self, arm: np.ndarray, x: np.ndarray) -> xr.Dataset:
+        dims = ["feature"] if x.ndim == 2 else [f"x_dim_{axis}" for axis in range(x.ndim - 1)]
+        dataset = self._by_row(arm, {"x": (("row", *dims), x)})
+        return dataset.assign_coords(feature=list(self.x_names)) if self.x_names else dataset
+
+
+@jax.jit
+def _derived(program: Program, latents: Latents) -> dict[str, jax.Array]:
+    return jax.lax.map(lambda draw: axes.parameters(program, draw), latents, batch_size=256)
+
+
+@jax.jit
+def _predict(program: Program, latents: Latents, data: Columns, key: jax.Array) -> Any:
+    def predict(draw: tuple[Latents, jax.Array]) -> Any:
+        rewards = program.by_site(program.sample_reward(draw[1], draw[0], data.arm, data.x))
+        if not data.reward:
+            return rewards, {}
+        densities = program.log_likelihoods(draw[0], *data)
+        return rewards, dict(zip(program.likelihood_sites, densities, strict=True))
+
+    keys = threefry.split(threefry.wrap(key), (len(next(iter(latents.values()))),))
+    return jax.lax.map(predict, (latents, keys), batch_size=max(1, _CELLS_AT_ONCE // data.arm.size))
+
+
+def _container(groups: dict[str, xr.Dataset]) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 once a day
+        import arviz
+
+    tree = xr.DataTree.from_dict(groups)
+    return arviz.from_datatree(tree) if hasattr(arviz, "from_datatree") else tree

@@ -1,0 +1,42 @@
+"""A plot of the arms' posteriors."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from scipy import ndimage
+
+from bayesbandit.plots import style
+
+_MOST_ARMS = 50
+_BINS = 200
+
+
+def posteriors(draws: pd.DataFrame, summary: pd.DataFrame, level: float, ax: Axes | None) -> Axes:
+    """A ridge for each arm, over its interval and mean. Of many arms, the best are shown."""
+    ranked = np.lexsort((summary["expected_loss"], -summary["prob_best"]))
+    shown = np.sort(ranked[:_MOST_ARMS])
+    ax = style.axes(ax, height=1.4 + 0.55 * min(shown.size, 6) + 0.17 * max(shown.size - 6, 0))
+    colour, table = style.line(0)["color"], summary.iloc[shown]
+    heights = -np.arange(shown.size)
+    for height, values in zip(heights, draws.to_numpy().T[shown], strict=True):
+        low, high = np.quantile(values, [0.001, 0.999])
+        if high - low > 1e-12 * abs(high):
+            counts, edges = np.histogram(values, _BINS, (low, high))
+            density = ndimage.gaussian_filter1d(counts * 1.0, _BINS / 35)
+            top = height + 0.75 * density / density.max()
+            ax.fill_between(
+                (edges[1:] + edges[:-1]) / 2, height, top, color=colour, alpha=0.3, lw=0
+            )
+    ax.hlines(heights, table["lower"], table["upper"], color=colour)
+    ax.plot(table["mean"], heights, "o", color=colour, markersize=4)
+    ax.set_yticks(heights, [style.text(label) for label in table.index])
+    name = "Arm" if shown.size == len(summary) else f"Arm ({shown.size} of {len(summary):,})"
+    ax.set(
+        xlabel=f"Expected reward (mean and {level:.0%} interval)",
+        ylabel=name,
+        ylim=(0.6 - shown.size, 1),
+    )
+    chances = ax.secondary_yaxis("right")
+    chances.set_yticks(heights, [f"{chance:.1%}" for chance in table["prob_best"]])
+    chances.set_ylabel("Probability of being best")
+    return ax

@@ -1,0 +1,117 @@
+"""Columns of users' data as arrays. Errors name the row, counting from 0."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesbandit import checks
+from bayesbandit.core import Support
+
+Names = tuple[str, ...] | None
+
+
+def column(name: str, values: Any) -> pd.Series:
+    """One column, indexed by position."""
+    if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        is_list = isinstance(values, list | tuple | range)
+        values = list(values) if is_list else np.asarray(values)
+        if not is_list and values.ndim != 1:
+            raise ValueError(
+                f"{name} must have one entry for each row, but its shape is {values.shape}."
+            )
+    return pd.Series(values).reset_index(drop=True)
+
+
+def numbers(
+    name: str, values: Any, support: Support | None = None, where: Any = True
+) -> np.ndarray:
+    """A column as float64. Rows outside `where` may hold anything, and become NaN."""
+    given, support = column(name, values), support or Support()
+    if given.dtype.kind in "cmM":
+        raise TypeError(f"{name} must hold real numbers, but its type is {given.dtype}.")
+    parsed = (
+        given
+        if given.dtype.kind in "biuf"
+        else pd.to_numeric(given.astype(object), errors="coerce")
+    )
+    result = parsed.to_numpy(float, na_value=np.nan)
+    bad = ~support.contains(result) & where
+    if bad.any():
+        row = int(bad.argmax())
+        value = given[row : row + 1].tolist()[0]
+        hint = (
+            " If it has a decimal comma, read the file with decimal=','."
+            if "," in str(value)
+            else ""
+        )
+        raise ValueError(
+            f"{name} must be {support}, but row {row} has {value!r} ({bad.sum():,} such in all). "
+            f"Correct or remove such rows.{hint}"
+        )
+    return np.where(where, result, np.nan)
+
+
+def arm_indices(values: Any, labels: checks.Labels) -> np.ndarray:
+    """Each row's position among `labels`. Where those are text, positions are accepted too."""
+    given = column("arm", values)
+    if given.dtype.kind in "iu" and all(isinstance(label, str) for label in labels):
+        if any(label.strip().lstrip("-").isdigit() for label in labels):  # type: ignore[attr-defined]
+            given = given.astype(str)  # labels such as "10" come back from a file as numbers
+        else:
+            labels = tuple(range(len(labels)))
+    codes, found = pd.factorize(given)
+    positions = {label: position for position, label in enumerate(labels)}
+    indices = np.array([positions.get(label, -1) for label in found] + [-1], np.int32)[codes]
+    if (indices < 0).any():
+        row = int((indices < 0).argmax())
+        value = given[row : row + 1].tolist()[0]
+        raise ValueError(
+            f"arm has {value!r} in row {row}, which is not one of the arms. "
+            f"{checks.suggestion(value, labels)}"
+        )
+    return indices
+
+
+def features(name: str, values: Any, names: Names = None) -> tuple[np.ndarray, Names]:
+    """Features `[N, ...]` and their names. Named columns are put in the order of `names`."""
+    if not (hasattr(values, "columns") or isinstance(values, Mapping)):
+        if isinstance(values, pd.Series):
+            return numbers(name, values), None
+        return checks.array(name, values), None
+    by_name = {str(key): key for key in (values if isinstance(values, Mapping) else values.columns)}
+    if len(by_name) < len(getattr(values, "columns", values)) or not by_name:
+        raise ValueError(f"{name} must have one or more columns, with distinct names.")
+    for key in set(by_name).symmetric_difference(names or by_name):
+        raise ValueError(
+            f"{name} must have the columns {list(names or ())}, but it differs in {key!r}."
+        )
+    names = names or tuple(by_name)
+    columns = [numbers(f"{name}[{key!r}]", values[by_name[key]]) for key in names]
+    check_lengths({f"{name}[{key!r}]": c for key, c in zip(names, columns, strict=True)})
+    return np.stack(columns, axis=1), names
+
+
+def check_lengths(columns: Mapping[str, Any]) -> None:
+    lengths = {name: len(values) for name, values in columns.items() if values is not None}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"There must be one entry for each row, but the lengths differ: {lengths}."
+        )
+
+
+def check_order(columns: Mapping[str, Any]) -> None:
+    """Refuse pandas objects that hold the same rows in different orders."""
+    indexed = {k: v.index for k, v in columns.items() if isinstance(v, pd.Series | pd.DataFrame)}
+    for name, index in list(indexed.items())[1:]:
+        first, reference = next(iter(indexed.items()))
+        if (
+            not index.equals(reference)
+            and len(index) == len(reference)
+            and index.isin(reference).all()
+        ):
+            raise ValueError(
+                f"{name} and {first} have the same index in different orders. Align them, or pass "
+                ".to_numpy() to match rows by position."
+            )

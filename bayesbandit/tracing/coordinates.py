@@ -1,0 +1,214 @@
+"""A model's latents as one unconstrained vector.
+
+A site whose prior depends on other latents makes a funnel: centred coordinates suit it when data
+are plentiful, and non-centred ones when they are scarce. A `Frame` moves between the two, entry by
+entry, by standardising each against a Gaussian guess at its conditional posterior.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array, lax
+from numpyro.distributions import biject_to
+
+from bayesbandit.core import Component
+from bayesbandit.tracing import distributions, forms
+from bayesbandit.tracing.contract import ModelError
+from bayesbandit.tracing.program import Latents, Program, log_density
+
+
+class Frame(NamedTuple):
+    """A Gaussian stand-in for the likelihood, `slope * u - precision * u**2 / 2`, for each entry.
+
+    Zeros give non-centred coordinates. A frame only ever changes efficiency, not the posterior.
+    """
+
+    precision: Array
+    slope: Array
+
+    @classmethod
+    def non_centred(cls, size: int) -> "Frame":
+        return cls(jnp.zeros(size), jnp.zeros(size))
+
+
+class Point(NamedTuple):
+    """One value of the latents.
+
+    Attributes
+    ----------
+    position, framed
+        The vector in plain unconstrained coordinates, and in the frame's.
+    log_priors
+        Each latent site's log density.
+    log_jacobian
+        Added to their sum, this gives the density of `framed`.
+    log_factors
+        The log density of each of the program's `factors`.
+    """
+
+    latents: Latents
+    position: Array
+    framed: Array
+    log_priors: Array
+    log_jacobian: Array
+    log_factors: Array
+
+
+class Coordinates(Component):
+    """Maps between a program's latents and vectors. A frame acts on the `framed_sites`."""
+
+    program: Program
+    shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    framed_sites: frozenset[str] = eqx.field(static=True)
+    has_hierarchy: bool = eqx.field(static=True)
+    """Whether a frame's numbers matter."""
+
+    @classmethod
+    def of(cls, program: Program, frame_all: bool = False) -> "Coordinates":
+        """Coordinates that frame the hierarchical and the correlated sites, or all sites."""
+        shapes: dict[str, tuple[int, ...]] = {}
+
+        def value_of(site: dict[str, Any]) -> Array:
+            if type(distributions.unwrapped(site["fn"])) is dist.ImproperUniform:
+                raise ModelError(
+                    f"Site {site['name']!r} has an improper prior, but a bandit must draw from its "
+                    "prior before there are data. Give it a proper one."
+                )
+            transform = biject_to(distributions.base_support(site["fn"]))
+            shapes[site["name"]] = tuple(transform.inverse_shape(sizes[site["name"]]))
+            return transform(jnp.zeros(shapes[site["name"]]))
+
+        sizes = {site.name: site.shape for site in program.latents}
+        jax.eval_shape(lambda program: [program.run_prior(value_of)][:0], program)
+        priors = {n: form for n, form in (forms.site_forms(program) or {}).items() if n in sizes}
+        correlated = {n for n, form in priors.items() if form.family is dist.MultivariateNormal}
+        hierarchical = {
+            name
+            for name, form in priors.items()
+            if form.family in _STANDARDISERS
+            and (frame_all or any(parameter.latent for parameter in form.parameters.values()))
+        }
+        ordered = tuple(shapes[site.name] for site in program.latents)
+        return cls(program, ordered, frozenset(correlated | hierarchical), bool(hierarchical))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def at(self, position: Array, frame: Frame | None = None) -> Point:
+        """The point at plain unconstrained coordinates."""
+        pieces = self._split(position)
+        return self._walk(frame, lambda name, transform, standard: pieces[name])
+
+    def at_framed(self, framed: Array, frame: Frame) -> Point:
+        """The point at a frame's coordinates."""
+        pieces = self._split(framed)
+        return self._walk(frame, lambda name, _, standard: standard.forward(pieces[name]))
+
+    def at_latents(self, latents: Latents) -> Point:
+        return self._walk(None, lambda name, transform, _: transform.inv(latents[name]))
+
+    def _walk(self, frame: Frame | None, free_value: Callable[..., Array]) -> Point:
+        """Run the prior, since a site's support and frame can depend on the sites before it."""
+        precision, slope = ({}, {}) if frame is None else map(self._split, frame)
+        plain, framed, jacobians = {}, {}, []
+
+        def value_of(site: dict[str, Any]) -> Array:
+            name, standard = site["name"], _Affine(0.0, 1.0)
+            if frame is not None and name in self.framed_sites:
+                prior = distributions.unwrapped(site["fn"])
+                standard = _standardiser(prior, precision[name], slope[name])
+            transform = biject_to(distributions.base_support(site["fn"]))
+            plain[name] = free = free_value(name, transform, standard)
+            framed[name], value = standard.inverse(free), transform(free)
+            jacobians.append(transform.log_abs_det_jacobian(free, value).sum())
+            jacobians.append(standard.log_jacobian(free))
+            return value
+
+        sites = self.program.run_prior(value_of)
+        names = [site.name for site in self.program.latents]
+        return Point(
+            {name: sites[name]["value"] for name in names},
+            jnp.concatenate([plain[name].ravel() for name in names]),
+            jnp.concatenate([framed[name].ravel() for name in names]),
+            jnp.stack([log_density(sites[name]).sum() for name in names]),
+            sum(jacobians, jnp.zeros(())),
+            jnp.array([log_density(sites[name]).sum() for name in self.program.factors], float),
+        )
+
+    def _split(self, vector: Array) -> dict[str, Array]:
+        pieces = lax.split(vector, [math.prod(shape) for shape in self.shapes])
+        return {
+            site.name: piece.reshape(shape)
+            for site, shape, piece in zip(self.program.latents, self.shapes, pieces, strict=True)
+        }
+
+
+class _Affine(NamedTuple):
+    loc: Any
+    scale: Any
+
+    def forward(self, framed: Array) -> Array:
+        return self.loc + self.scale * framed
+
+    def inverse(self, free: Array) -> Array:
+        return (free - self.loc) / self.scale
+
+    def log_jacobian(self, free: Array) -> Array:
+        return jnp.broadcast_to(jnp.log(self.scale), free.shape).sum()
+
+
+class _Triangular(NamedTuple):
+    loc: Array
+    tril: Array
+
+    def forward(self, framed: Array) -> Array:
+        return self.loc + jnp.einsum("...ij,...j->...i", self.tril, framed)
+
+    def inverse(self, free: Array) -> Array:
+        tril = jnp.broadcast_to(self.tril, (*free.shape, free.shape[-1]))
+        return jax.scipy.linalg.solve_triangular(tril, (free - self.loc)[..., None], lower=True)[
+            ..., 0
+        ]
+
+    def log_jacobian(self, free: Array) -> Array:
+        diagonal = jnp.diagonal(self.tril, axis1=-2, axis2=-1)
+        return jnp.broadcast_to(jnp.log(diagonal), free.shape).sum()
+
+
+def _standardiser(prior: Any, precision: Array, slope: Array) -> Any:
+    if type(prior) is dist.MultivariateNormal:
+        return _Triangular(prior.loc, prior.scale_tril)
+    loc, scale = _STANDARDISERS[type(prior)](prior)
+    scale = scale * lax.rsqrt(1 + precision * scale**2)
+    return _Affine(loc + (slope - precision * loc) * scale**2, scale)
+
+
+def _log_gamma_variance(shape: Array) -> Array:
+    return (1 + 1 / shape) / shape
+
+
+def _beta_odds(prior: Any) -> tuple[Array, Array]:
+    a, b = prior.concentration1, prior.concentration0
+    return jnp.log(a / b), jnp.sqrt(_log_gamma_variance(a) + _log_gamma_variance(b))
+
+
+# Roughly the location and scale of each family's unconstrained value.
+_STANDARDISERS: dict[type, Callable[[Any], tuple[Any, Any]]] = {
+    **dict.fromkeys(
+        (dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic),
+        lambda prior: (prior.loc, prior.scale),
+    ),
+    **dict.fromkeys((dist.HalfNormal, dist.HalfCauchy), lambda prior: (jnp.log(prior.scale), 1.0)),
+    **dict.fromkeys((dist.Beta, dist.BetaProportion), _beta_odds),
+    dist.Exponential: lambda prior: (-jnp.log(prior.rate), 1.0),
+    dist.Gamma: lambda prior: (
+        jnp.log(prior.concentration / prior.rate),
+        jnp.sqrt(_log_gamma_variance(prior.concentration)),
+    ),
+}
