@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bayesbandit as bb
+from bayesbandit import lanes
 
 BINARY = bb.Support(0, 1, integer=True)
 KEY = jax.random.key(0)
@@ -27,7 +28,7 @@ def at(round, x=None):
 def many(function, count, seed=0):
     """`function(key)` for many keys."""
     keys = jax.random.split(jax.random.key(seed), count)
-    return jax.device_get(jax.jit(jax.vmap(function))(keys))
+    return jax.device_get(lanes.jit(jax.vmap(function))(keys))
 
 
 def assert_frequencies(draws, probs):

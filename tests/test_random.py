@@ -142,3 +142,4 @@ def test_categorical():
     probs = jnp.array([0.2, 0, 0.01, 0.79])
     assert_frequencies(many(lambda key: random.categorical(key, probs), 100_000), probs)
     assert random.categorical(KEY, probs.at[0].set(np.nan)) == random.NO_ARM
+    assert random.categorical(KEY, jnp.log(probs + 0.01)) == random.NO_ARM

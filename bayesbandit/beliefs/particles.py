@@ -111,7 +111,7 @@ class Particles(WeightedDraws):
 
         def density(position: Array) -> Array:
             point = self.coordinates.at(position)
-            return point.log_priors.sum() + point.log_jacobian + target.evidence(position).sum()
+            return point.log_priors.sum() + target.evidence(position).sum()
 
         return over_particles(density, self.cloud.positions)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks, random, threefry
+from bayesbandit import checks, lanes, random, threefry
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space, Support
 from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.stationary import best_means, prepared_space, regret_metrics
@@ -115,7 +115,7 @@ def _instance(program: Program, truth: Latents, key: Array, replicate: Array) ->
     return program.sample_prior(key, given)
 
 
-@jax.jit
+@lanes.jit
 def _extremes(program: Program, truth: Latents, contexts: Contexts | None) -> tuple[Array, Array]:
     """The largest signal-to-noise ratio and the largest feature, over some instances."""
 
@@ -159,7 +159,7 @@ def _checked_truth(program: Program, truth: Any, labels: checks.Labels) -> Laten
     return latents  # type: ignore[return-value]
 
 
-@jax.jit
+@lanes.jit
 def _possible(program: Program, truth: Latents) -> dict[str, Array]:
     shapes = {site.name: site.shape for site in program.latents}
     shared = {name: value for name, value in truth.items() if value.shape == shapes[name]}

@@ -23,6 +23,7 @@ from bayesbandit.inference.target import Target, over_particles
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 
 _MOST_STEPS, _MOST_HALVINGS = 500, 40
+_LEAST_OVERLAP = 0.2  # a fit reports importance weights whose effective share is below this
 _TOLERANCE = 0.01  # the distance left to the mode, in posterior standard deviations
 
 
@@ -51,7 +52,11 @@ class Laplace(Engine):
     draws: int | None = eqx.field(static=True)
     refit_below: float
     refit_every: int | None
-    troubles: ClassVar[dict[str, str]] = {"unconverged": "Newton's method found no mode"}
+    least_overlap: float = eqx.field(default=0.0, repr=False)
+    troubles: ClassVar[dict[str, str]] = {
+        "unconverged": "Newton's method found no mode",
+        "not_gaussian": "the posterior is far from Gaussian",
+    }
 
     def __init__(
         self, draws: int | None = None, *, refit_below: float = 0.5, refit_every: int | None = None
@@ -60,7 +65,9 @@ class Laplace(Engine):
         self.refit_below, self.refit_every = checked_schedule(refit_below, refit_every)
 
     def sized(self, dimension: int, thorough: bool) -> Self:
-        return self.replace(draws=self.draws or (4000 if thorough else 256))
+        return self.replace(
+            draws=self.draws or (4000 if thorough else 256), least_overlap=_LEAST_OVERLAP * thorough
+        )
 
     def start(self, coordinates: Coordinates, key: Array, cloud: Cloud) -> None:
         return None
@@ -98,9 +105,16 @@ class Laplace(Engine):
             step,
             _Search(start, identity, jnp.asarray(jnp.inf, float), jnp.asarray(False), jnp.int32(0)),
         )
-        draws = found.position[:, None] + found.root @ random.normal(key, cloud.positions.shape)
+        noise = random.normal(key, cloud.positions.shape)
+        draws = found.position[:, None] + found.root @ noise
+        misfit = over_particles(lambda draw: evaluate(draw)[0], draws) + (noise**2).sum(axis=0) / 2
+        overlap = Cloud.even(draws).reweighted(jnp.nan_to_num(misfit, nan=-jnp.inf)).effective_share
         converged = found.is_peak & (found.distance <= _TOLERANCE)
-        return Fit(Cloud.even(centred(coordinates, draws)), None, {"unconverged": ~converged})
+        return Fit(
+            Cloud.even(centred(coordinates, draws)),
+            None,
+            {"unconverged": ~converged, "not_gaussian": overlap < self.least_overlap},
+        )
 
 
 def _inverse_root(precision: Array) -> tuple[Array, Array]:

@@ -13,13 +13,18 @@ from bayesbandit.tracing import Latents, Program
 from bayesbandit.tracing.coordinates import Coordinates, Frame, Point
 from bayesbandit.tracing.staging import Stages, stage
 
+_BLOCK = 256
 CLOUD_CHUNK = 31  # rows evaluated at once for many particles; a lone position takes LONGEST_CHUNK
 
 
 def over_particles(function: Callable[[Array], Any], positions: Array) -> Any:
     """Apply `function` to each column of `positions`. Results have the particles last."""
-    results = lanes.vmap(function)(lanes.Lanes(positions))
     size = positions.shape[-1]
+    if size > _BLOCK and size % _BLOCK == 0:  # blocks keep the work in the cache
+        blocks = jnp.moveaxis(positions.reshape(*positions.shape[:-1], -1, _BLOCK), -2, 0)
+        results = lax.map(lambda block: over_particles(function, block), blocks)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], size), results)
+    results = lanes.vmap(function)(lanes.Lanes(positions))
     return jax.tree.map(lambda x: lanes.spread(x, size).data, results, is_leaf=lanes.is_lanes)
 
 
@@ -50,10 +55,10 @@ class Target(NamedTuple):
     def evidence(self, position: Array, first_row: Any = 0) -> Array:
         """The log of all that multiplies the prior, by site: the likelihood's, then the factors."""
         point = self.coordinates.at(position)
-        stages = self._stages(point.latents, CLOUD_CHUNK)
+        stages = self._stages(point.latents, self._chunk)
         shared = stages.start(point.latents)
         total = jnp.zeros(len(self.coordinates.program.likelihood_sites))
-        total = self._sum(lambda rows: stages.finish(*shared, rows), total, CLOUD_CHUNK, first_row)
+        total = self._sum(lambda rows: stages.finish(*shared, rows), total, self._chunk, first_row)
         return jnp.concatenate([total, self._factors(point)])
 
     def value_and_grad(
@@ -63,10 +68,9 @@ class Target(NamedTuple):
 
         def prior(framed: Array) -> tuple[Latents, Array]:
             point = self.coordinates.at_framed(framed, frame)
-            log_prior = point.log_priors.sum() + point.log_jacobian
-            return point.latents, log_prior + self._factors(point).sum()
+            return point.latents, point.log_priors.sum() + self._factors(point).sum()
 
-        return self._with_likelihood(prior, framed, LONGEST_CHUNK if lone else CLOUD_CHUNK)
+        return self._with_likelihood(prior, framed, LONGEST_CHUNK if lone else self._chunk)
 
     def log_density(self, framed: Array, frame: Frame, lone: bool = False) -> Array:
         """The same value, in a form that `jax.grad` can differentiate once."""
@@ -78,7 +82,12 @@ class Target(NamedTuple):
         def no_prior(position: Array) -> tuple[Latents, Array]:
             return self.coordinates.at(position).latents, jnp.zeros(())
 
-        return self._with_likelihood(no_prior, position, CLOUD_CHUNK)[1]
+        return self._with_likelihood(no_prior, position, self._chunk)[1]
+
+    @property
+    def _chunk(self) -> int:
+        """Each chunk adds to a whole gradient, so it should be about as long as that is."""
+        return min(max(CLOUD_CHUNK, self.coordinates.size + 1), LONGEST_CHUNK)
 
     def _with_likelihood(
         self, prior: Callable[[Array], tuple[Latents, Array]], vector: Array, chunk: int

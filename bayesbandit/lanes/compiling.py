@@ -1,8 +1,8 @@
-"""`jax.jit` with the XLA settings under which mapped code is fast on a CPU."""
+"""`jax.jit` with the XLA settings under which mapped code is fast and right on a CPU."""
 
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import lru_cache, wraps
 from typing import Any
 
 import jax
@@ -16,21 +16,27 @@ _ALWAYS_OFF = ("cpu-parallel-task-assigner",)  # our own threads fill the cores
 _OFF_UNLESS_TINY = ("cse_barrier_expander", "small-while-loop-hoisting")
 
 
-@cache
 def jit(function: Callable[..., Any], *, tiny: bool = False, static: tuple[int, ...] = ()) -> Any:
-    """Compile `function`, whose arguments at the positions `static` are not traced."""
+    """Compile `function`, whose arguments at the positions `static` are not traced.
 
+    Use it for every outermost call. It starts no backend until then.
+    """
+    return wraps(function)(lambda *arguments: _compiled(function, tiny, static)(*arguments))
+
+
+@lru_cache(maxsize=256)
+def _compiled(function: Callable[..., Any], tiny: bool, static: tuple[int, ...]) -> Any:
     @wraps(function)
     def locked(*arguments: Any) -> Any:
-        with TRACING:
+        with TRACING, jax.default_matmul_precision("highest"):
             return function(*arguments)
 
-    return jax.jit(locked, static_argnums=static, compiler_options=_options(tiny))
-
-
-@cache
-def _options(tiny: bool) -> dict[str, Any]:
-    if jax.default_backend() != "cpu":
-        return {}
     passes = _ALWAYS_OFF if tiny else _ALWAYS_OFF + _OFF_UNLESS_TINY
-    return {"xla_disable_hlo_passes": ",".join(passes), "xla_cpu_prefer_vector_width": 512}
+    options = {
+        "xla_disable_hlo_passes": ",".join(passes),
+        "xla_cpu_prefer_vector_width": 512,
+        # In JAX 0.10.2, YNNPACK's fusions get some large broadcast reductions wrong.
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    }
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(locked, static_argnums=static, compiler_options=options if on_cpu else None)

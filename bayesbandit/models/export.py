@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesbandit import checks, tables, threefry
+from bayesbandit import checks, lanes, tables, threefry
 from bayesbandit.inference.history import Columns
 from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Latents, Program, axes
@@ -100,12 +100,12 @@ class Draws:
         return dataset.assign_coords(feature=list(self.x_names)) if self.x_names else dataset
 
 
-@jax.jit
+@lanes.jit
 def _derived(program: Program, latents: Latents) -> dict[str, jax.Array]:
     return jax.lax.map(lambda draw: axes.parameters(program, draw), latents, batch_size=256)
 
 
-@jax.jit
+@lanes.jit
 def _predict(program: Program, latents: Latents, data: Columns, key: jax.Array) -> Any:
     def predict(draw: tuple[Latents, jax.Array]) -> Any:
         rewards = program.by_site(program.sample_reward(draw[1], draw[0], data.arm, data.x))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jax.experimental import checkify
 
-from bayesbandit import tables
+from bayesbandit import lanes, tables
 from bayesbandit.core import Rows, Support
 from bayesbandit.inference.history import Columns
 from bayesbandit.models.binding import Binding
@@ -91,7 +91,7 @@ def _inside(support: Support) -> float:
     )
 
 
-@jax.jit
+@lanes.jit
 def _unmasked(program: Program, arm: Any, x: Any, reward: Any) -> dict[str, Any]:
     return program.masks(arm, x, reward)
 

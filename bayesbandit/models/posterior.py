@@ -260,7 +260,8 @@ class Posterior:
         features = np.broadcast_to(features, (arms, *program.x_shape))
         with jax.enable_x64(True):
             return Context(
-                jnp.int32(0), observations.read_design(self._binding, self.labels, features, None)[1]
+                jnp.int32(0),
+                observations.read_design(self._binding, self.labels, features, None)[1],
             )
 
 

@@ -113,7 +113,7 @@ class Run:
             instances = compiled[loop.draw_instances](
                 plan, self.environment, self.seed, np.int32(first)
             )
-        with jax.enable_x64(plan.float64), jax.default_matmul_precision("highest"):
+        with jax.enable_x64(plan.float64):
             state = compiled[loop.begin](plan, self.policy, self.space, instances)
             while step < steps and not cancelled.is_set():
                 stops = self._next_stops(step)

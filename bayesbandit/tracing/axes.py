@@ -35,7 +35,7 @@ def dimension_names(program: Program, latents: Latents) -> dict[str, tuple[str, 
     return names
 
 
-@jax.jit
+@lanes.jit
 def _follows_arms(program: Program, latents: Latents) -> dict[str, list[Any]]:
     """An axis runs over the arms if its first and last entries move no other arms than those."""
     x: Any = None

@@ -6,6 +6,7 @@ points settle which latent each entry copies.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from bayesbandit import lanes
 from bayesbandit.tracing import forms, linearity
 from bayesbandit.tracing.coordinates import Coordinates
 from bayesbandit.tracing.distributions import Valued
@@ -164,7 +166,7 @@ class Reading:
         return Conjugacy(family, prior, _unless_identity(group, groups), self.places)
 
 
-@jax.jit(static_argnums=2)
+@partial(lanes.jit, static=(2,))
 def _evaluate(program: Program, points: dict[str, Array], places: tuple[Place, ...]) -> Any:
     arm, x = jnp.arange(program.arms, dtype="int32"), program.blank_rows(program.arms)[1]
     return jax.vmap(lambda at: forms.parameters(program, assemble(places, at), arm, x))(points)

@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental import checkify
 from numpyro.distributions import constraints
 
-from bayesbandit import checks
+from bayesbandit import checks, lanes
 from bayesbandit.core import Support
 from bayesbandit.tracing import distributions
 from bayesbandit.tracing.program import (
@@ -273,7 +273,7 @@ def _check_mean(program: Program) -> None:
     )
 
 
-@jax.jit
+@lanes.jit
 def _probe(program: Program) -> Any:
     """Evaluate rows of every arm at arbitrary latents, together and one at a time."""
     rows = program.arms + _MORE

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array, lax
+from jax.scipy.special import betaln, gammaln
 from numpyro.distributions import biject_to
 
 from bayesbandit.core import Component
@@ -44,9 +45,9 @@ class Point(NamedTuple):
     position, framed
         The vector in plain unconstrained coordinates, and in the frame's.
     log_priors
-        Each latent site's log density.
+        The log prior density of each site's part of `framed`.
     log_jacobian
-        Added to their sum, this gives the density of `framed`.
+        What the change from latents to `framed` adds to a log density.
     log_factors
         The log density of each of the program's `factors`.
     """
@@ -103,20 +104,27 @@ class Coordinates(Component):
     def at(self, position: Array, frame: Frame | None = None) -> Point:
         """The point at plain unconstrained coordinates."""
         pieces = self._split(position)
-        return self._walk(frame, lambda name, transform, standard: pieces[name])
+        return self._walk(
+            frame, lambda name, _, standard: (pieces[name], standard.inverse(pieces[name]))
+        )
 
     def at_framed(self, framed: Array, frame: Frame) -> Point:
         """The point at a frame's coordinates."""
         pieces = self._split(framed)
-        return self._walk(frame, lambda name, _, standard: standard.forward(pieces[name]))
+        return self._walk(
+            frame, lambda name, _, standard: (standard.forward(pieces[name]), pieces[name])
+        )
 
     def at_latents(self, latents: Latents) -> Point:
-        return self._walk(None, lambda name, transform, _: transform.inv(latents[name]))
+        return self._walk(None, lambda name, transform, _: (transform.inv(latents[name]),) * 2)
 
-    def _walk(self, frame: Frame | None, free_value: Callable[..., Array]) -> Point:
-        """Run the prior, since a site's support and frame can depend on the sites before it."""
+    def _walk(self, frame: Frame | None, free_value: Callable[..., Any]) -> Point:
+        """Run the prior, since a site's support and frame can depend on the sites before it.
+
+        `free_value(name, transform, standardiser)` gives a site's plain and framed coordinates.
+        """
         precision, slope = ({}, {}) if frame is None else map(self._split, frame)
-        plain, framed, jacobians = {}, {}, []
+        plain, framed, jacobians, densities = {}, {}, {}, {}
 
         def value_of(site: dict[str, Any]) -> Array:
             name, standard = site["name"], _Affine(0.0, 1.0)
@@ -124,10 +132,18 @@ class Coordinates(Component):
                 prior = distributions.unwrapped(site["fn"])
                 standard = _standardiser(prior, precision[name], slope[name])
             transform = biject_to(distributions.base_support(site["fn"]))
-            plain[name] = free = free_value(name, transform, standard)
-            framed[name], value = standard.inverse(free), transform(free)
-            jacobians.append(transform.log_abs_det_jacobian(free, value).sum())
-            jacobians.append(standard.log_jacobian(free))
+            plain[name], framed[name] = free_value(name, transform, standard)
+            free, value = plain[name], transform(plain[name])
+            stretch = transform.log_abs_det_jacobian(free, value).sum()
+            jacobians[name] = stretch + standard.log_jacobian(free)
+            prior = distributions.unwrapped(site["fn"])
+            if site["scale"] is None and isinstance(standard, _Triangular):
+                densities[name] = dist.Normal().log_prob(framed[name]).sum()
+            elif site["scale"] is None and type(prior) in _FREE_DENSITIES:
+                density = _FREE_DENSITIES[type(prior)](prior, free).sum()
+                densities[name] = density + standard.log_jacobian(free)
+            else:
+                densities[name] = log_density(site | {"value": value}).sum() + jacobians[name]
             return value
 
         sites = self.program.run_prior(value_of)
@@ -136,8 +152,8 @@ class Coordinates(Component):
             {name: sites[name]["value"] for name in names},
             jnp.concatenate([plain[name].ravel() for name in names]),
             jnp.concatenate([framed[name].ravel() for name in names]),
-            jnp.stack([log_density(sites[name]).sum() for name in names]),
-            sum(jacobians, jnp.zeros(())),
+            jnp.stack([densities[name] for name in names]),
+            sum(jacobians.values(), jnp.zeros(())),
             jnp.array([log_density(sites[name]).sum() for name in self.program.factors], float),
         )
 
@@ -197,6 +213,23 @@ def _beta_odds(prior: Any) -> tuple[Array, Array]:
     a, b = prior.concentration1, prior.concentration0
     return jnp.log(a / b), jnp.sqrt(_log_gamma_variance(a) + _log_gamma_variance(b))
 
+
+def _odds_density(prior: Any, odds: Array) -> Array:
+    a, b = prior.concentration1, prior.concentration0
+    return a * jax.nn.log_sigmoid(odds) + b * jax.nn.log_sigmoid(-odds) - betaln(a, b)
+
+
+def _log_gamma_density(prior: Any, free: Array) -> Array:
+    scaled = free + jnp.log(prior.rate)
+    return prior.concentration * scaled - jnp.exp(scaled) - gammaln(prior.concentration)
+
+
+# Densities of the unconstrained value, for families whose values round to 0 or 1 at small shapes.
+_FREE_DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
+    dist.Beta: _odds_density,
+    dist.BetaProportion: _odds_density,
+    dist.Gamma: _log_gamma_density,
+}
 
 # Roughly the location and scale of each family's unconstrained value.
 _STANDARDISERS: dict[type, Callable[[Any], tuple[Any, Any]]] = {

@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 from jax import Array
 from scipy.sparse import coo_array, csgraph
 
+from bayesbandit import lanes
 from bayesbandit.tracing import distributions, forms
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 from bayesbandit.tracing.program import Program
@@ -63,7 +64,7 @@ def independent_blocks(coordinates: Coordinates, sites: dict[str, forms.SiteForm
     return blocks
 
 
-@jax.jit
+@lanes.jit
 def _reads(coordinates: Coordinates, arms: Array) -> Array:
     """Whether each arm reads each weight. NaN marks the path even where a feature is 0."""
     x = coordinates.program.blank_rows(1)[1]

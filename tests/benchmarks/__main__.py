@@ -1,4 +1,7 @@
-"""`python -m tests.benchmarks [word ...]` runs the benchmarks whose names hold any of the words."""
+"""`python -m tests.benchmarks [word ...]` runs the benchmarks whose names hold any of the words.
+
+With no words it runs all but those with "long" in their names.
+"""
 
 import platform
 import sys
@@ -6,17 +9,17 @@ import sys
 import jax
 
 from bayesbandit.simulation.runner import count_workers
-from tests.benchmarks import conjugate
+from tests.benchmarks import conjugate, custom
 
 print(
     f"Python {platform.python_version()}, JAX {jax.__version__}, "
     f"{jax.devices()[0].device_kind}, {count_workers()} thread(s)"
 )
 missed = 0
-for module in (conjugate,):
+for module in (conjugate, custom):
     for benchmark in module.BENCHMARKS:
         name = f"{module.__name__.rpartition('.')[2]}.{benchmark.__name__}"
-        if any(word in name for word in sys.argv[1:] or [""]):
+        if any(word in name for word in sys.argv[1:]) or not (sys.argv[1:] or "long" in name):
             print(f"\n{name}")
             for row in benchmark():
                 print(row, flush=True)

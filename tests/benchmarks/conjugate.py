@@ -22,6 +22,7 @@ STUDIES = {
     "Beta Thompson": f"bb.Thompson(bb.models.BetaBernoulli()), {BERNOULLI}",
     "UCB1": f"bb.UCB(), {BERNOULLI}",
     "Gaussian Thompson": f"bb.Thompson(bb.models.NormalNormal()), {GAUSSIAN}",
+    "linear Thompson": "bb.Thompson(bb.models.LinearGaussian()), bb.envs.Linear(10, 10)",
     "Normal-Inverse-Gamma Thompson": f"bb.Thompson(bb.models.NormalInverseGamma()), {GAUSSIAN}",
     "Gamma-Poisson Thompson": "bb.Thompson(m := bb.models.GammaPoisson(arms=10)), m",
     "EpsilonGreedy": f"bb.EpsilonGreedy(0.1), {BERNOULLI}",
@@ -31,9 +32,10 @@ STUDIES = {
     "BayesUCB": f"bb.BayesUCB(bb.models.BetaBernoulli()), {BERNOULLI}",
 }
 RIVALS = {
-    "Beta Thompson": (baselines.beta_thompson, 3),
-    "UCB1": (baselines.ucb1, 3),
-    "Gaussian Thompson": (baselines.gaussian_thompson, 1.5),
+    "Beta Thompson": (partial(baselines.beta_thompson, MEANS), 3),
+    "UCB1": (partial(baselines.ucb1, MEANS), 3),
+    "Gaussian Thompson": (partial(baselines.gaussian_thompson, MEANS), 1.5),
+    "linear Thompson": (partial(baselines.linear_thompson, 10, 10), None),
 }
 
 
@@ -51,7 +53,7 @@ def speed():
             yield Row(f"{name}: a decision", best_seconds(run, repeats=2)[0] * nanoseconds, "ns")
             continue
         loop, target = RIVALS[name]
-        rival = partial(loop, MEANS, ROUNDS, REPLICATES, np.random.default_rng(0))
+        rival = partial(loop, ROUNDS, REPLICATES, np.random.default_rng(0))
         ours, one_core, theirs = best_seconds(run, partial(run, workers=1), rival)
         note = (
             f"{ours * nanoseconds:.1f} ns against {theirs * nanoseconds:.1f}; one core "

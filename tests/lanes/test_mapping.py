@@ -66,6 +66,9 @@ FUNCTIONS = {
     "gradient": lambda v, m, i: jax.grad(
         lambda v: jax.nn.softplus(m @ v)[i] + jax.nn.relu(v).sum()
     )(v),
+    "gradient of a lookup": lambda v, m, i: jax.grad(
+        lambda m: (m.T[jnp.array([i, 0, i])] ** 2 * v[:3]).sum()
+    )(m),
     "cond": lambda v, m, i: (
         lax.cond(v[0] > 0, lambda: (v * 2, 1), lambda: (m[0], 2)),
         lax.switch(i, [jnp.sin, jnp.cos, jnp.ones_like], v),

@@ -192,14 +192,14 @@ def test_recognised(name):
 @pytest.mark.parametrize("name", NEAR)
 def test_near_conjugate_models_are_refused(name):
     model = bb.Model(NEAR[name], 4)
-    assert "not conjugate" in repr(model)
-    with pytest.raises(bb.ModelError, match="is not conjugate: "):
+    assert "SMC (no exact update, as " in repr(model)
+    with pytest.raises(bb.ModelError, match="not recognised as conjugate: "):
         bb.Thompson(model, inference="conjugate")
 
 
 def posterior(name, arm, reward):
     belief = bb.Model(CONJUGATE[name][0], 4).belief(problem(4, bb.Support.of(np.array(reward))))
-    return belief.update(KEY, rows(arm, reward))
+    return belief.reset(KEY).update(KEY, rows(arm, reward))
 
 
 def test_arms_that_share_a_parameter_pool_their_data_and_their_draws():

@@ -170,3 +170,41 @@ def test_per_arm_priors(alpha):
 def test_bad_settings(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_later_edits_to_settings_do_not_reach_a_model():
+    settings = {"scale": 1.0}
+
+    def function(arm, reward=None, extra=None):
+        scaled(arm, reward, settings["scale"] * extra["scale"])
+
+    first = bb.Model(function, 3, {"extra": settings})
+    settings["scale"] = 3.0
+    models = [first, first.with_params(extra=settings), bb.Model(function, 3, {"extra": settings})]
+    np.testing.assert_allclose([prior_sd(model)[0] for model in models], [1, 3, 9], rtol=1e-6)
+
+
+@pytest.mark.parametrize("labels", [["a", "b", "c"], [9, 19, 29]])
+def test_labelled_values_follow_their_labels(labels):
+    series = pd.Series([3.0, 2, 1], labels[::-1])
+    model = bb.Model(scaled, labels, {"scale": series})
+    np.testing.assert_allclose(prior_sd(model), [1, 2, 3], rtol=1e-6)
+    np.testing.assert_allclose(
+        prior_sd(bb.models.NormalNormal(sd=series, arms=labels)), [1, 2, 3], rtol=1e-6
+    )
+    for truth in (series, series.to_dict()):
+        assert model.environment({"mu": truth}).latents["mu"].tolist() == [1, 2, 3]
+
+
+def test_a_list_of_mixed_numbers_is_an_array():
+    np.testing.assert_allclose(
+        prior_sd(bb.Model(scaled, 3, {"scale": [1, 2.5, 3]})), [1, 2.5, 3], rtol=1e-6
+    )
+
+
+def test_a_misspelt_expected_reward_is_refused():
+    def function(arm, reward=None):
+        observe(numpyro.deterministic("expected_rewards", mu()[arm]), reward)
+
+    with pytest.raises(bb.ModelError, match="would be ignored"):
+        bb.Model(function, 3)

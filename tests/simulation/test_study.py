@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import stats
@@ -297,3 +299,18 @@ def test_command_line(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "Thompson" in done.stdout
     assert (tmp_path / "regret.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_integer_labels_in_another_order_are_refused():
+    with pytest.raises(ValueError, match="same labels in the same order"):
+        study(bb.Thompson(bb.models.BetaBernoulli(arms=[1, 0])), bb.envs.Bernoulli([0, 1]))
+
+
+def test_estimated_marginals_favour_no_arm():
+    def revalued(arm, reward=None):
+        rate = numpyro.sample("rate", dist.Beta(1, 1).expand([3]))[arm]
+        numpyro.deterministic("expected_reward", rate)
+        numpyro.sample("reward", dist.Bernoulli(rate), obs=reward)
+
+    pulls = study(bb.Greedy(bb.Model(revalued, 3)), rounds=1, replicates=900).pulls
+    assert abs(pulls.sum("replicate") - 300).max() < 4.5 * np.sqrt(200)

@@ -1,0 +1,108 @@
+"""Models without a conjugate update, and contextual studies on real tables."""
+
+import os
+import warnings
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+
+import bayesbandit as bb
+from tests import zoo
+from tests.benchmarks.measuring import Row, best_seconds, in_new_process, seconds
+from tests.benchmarks.robust import nuts_refit_seconds, robust_hierarchy
+
+ENGINES = ("smc", "nuts", "svi", "laplace")
+
+
+def speed():
+    model = bb.Model(robust_hierarchy, 10)
+
+    def run(rounds=1000, inference="auto"):
+        policy = bb.Thompson(model, inference)
+        return bb.simulate(policy, model, rounds=rounds, replicates=32, seed=0, progress=False)
+
+    refit = nuts_refit_seconds()
+    short, long = best_seconds(run, partial(run, 10_000), repeats=2)
+    note = f"{short / 32e-3:.1f} us against {refit * 1e3:.1f} ms"
+    yield Row("SMC: speed over a NUTS refit", refit / (short / 32_000), "x", least=100, note=note)
+    yield Row("SMC: time for ten times the rounds", long / short, "x", most=15)
+    setup = "from tests.benchmarks.robust import robust_hierarchy as f"
+    call = "bb.simulate(bb.Thompson(m := bb.Model(f, 10)), m, rounds=1000, replicates=32, seed=0)"
+    yield Row("SMC: first call", in_new_process(setup, call)[0], "s", most=20)
+    for engine in ENGINES[1:]:
+        with warnings.catch_warnings(action="ignore", category=bb.FitWarning):
+            first, warm = (seconds(partial(run, inference=engine)) for _ in range(2))
+        yield Row(f"{engine}: a decision", warm / 32e-3, "us", note=f"first call {first:.0f} s")
+
+
+def large_fit():
+    setup = """
+from tests.zoo import logit_normal
+rng = np.random.default_rng(0)
+arm = rng.integers(0, 8, 10**6)
+reward = rng.random(10**6) < 0.1 + 0.01 * arm
+"""
+    took, _ = in_new_process(setup, "bb.Model(logit_normal, 8).fit(arm, reward).summary()")
+    yield Row("Hierarchical fit and summary, 1,000,000 rows: first call", took, "s", most=10)
+
+
+def tables():
+    if "BAYESBANDIT_DATA" not in os.environ:
+        return
+    for name, rounds, most in (("shuttle", 10_000, 1000), ("mushroom", 8124, None)):
+        table = pd.read_csv(Path(os.environ["BAYESBANDIT_DATA"]) / f"{name}.csv.gz")
+        world = bb.envs.Classification(
+            table.drop(columns="split", errors="ignore"), "class", intercept=name == "shuttle"
+        )
+        policy = bb.Thompson(bb.models.LinearGaussian(noise=0.3))
+        run = partial(
+            bb.simulate, policy, world, rounds=rounds, replicates=16, seed=0, progress=False
+        )
+        took, (row,) = best_seconds(run, repeats=1)[0], run().summary().itertuples()
+        note = f"se {row.se:.1f}; {world.problem().x_shape[0]} features; {took:.1f} s in all"
+        yield Row(f"{name}: errors in {rounds:,} rounds", row.regret, "", most=most, note=note)
+
+
+def long_accuracy():
+    """The largest errors over the arms, for typical data and for data far in the prior's tail."""
+    for name in zoo.CASES:
+        for engine in ("simulation", *ENGINES):
+            inference, errors = engine, []
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                for far in (False, True):
+                    model, data, reference = zoo.prepared(name, far)
+                    if engine == "simulation":
+                        inference = zoo.as_simulated(model, data)
+                    posterior = model.fit(*data.rows(slice(None)), inference=inference)
+                    errors.append(zoo.errors(posterior, data, reference))
+            mean, sd = np.max(errors, axis=0)
+            note = f"sd off by {sd:.0%}" + "; warned" * bool(caught)
+            yield Row(f"{name}, {engine}: error of the mean", mean, "sd", note=note)
+        jax.clear_caches()
+
+
+def long_regret():
+    for model in (bb.models.BetaBernoulli(arms=10), bb.models.NormalNormal(arms=10)):
+        policies = {name: bb.Thompson(model, name) for name in ("conjugate", *ENGINES)}
+        with warnings.catch_warnings(action="ignore", category=bb.FitWarning):
+            result = bb.simulate(
+                policies, model, rounds=1000, replicates=300, seed=0, progress=False
+            )
+        table = result.summary("conjugate")
+        for engine, row in table.drop("conjugate").iterrows():
+            excess, se = 100 * row[["difference", "difference_se"]] / table.regret["conjugate"]
+            limits = {"least": -10, "most": 10} if engine in ("smc", "nuts") else {}
+            note = f"se {se:.1f}; poor fits in {row.poor_fit_share:.0%} of replicates"
+            yield Row(
+                f"{type(model).__name__}, {engine}: regret over exact",
+                excess,
+                "%",
+                **limits,
+                note=note,
+            )
+
+
+BENCHMARKS = [speed, large_fit, tables, long_accuracy, long_regret]
