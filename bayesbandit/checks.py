@@ -64,6 +64,22 @@ def number(name: str, value: Any, **limits: float) -> float:
     return float(result)
 
 
+def level(value: Any) -> float:
+    """A confidence level."""
+    result = number("level", value)
+    if not 0 < result < 1:
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, but it is {result:g}.")
+    return result
+
+
+def one_for_each_replicate(name: str, values: Any, replicates: int) -> None:
+    if len(values) != replicates:
+        raise ValueError(
+            f"{name} has {len(values)} rows, one for each replicate, but replicates is "
+            f"{replicates}. Pass replicates={len(values)}, or repeat the rows with np.repeat."
+        )
+
+
 def labels(arms: Any) -> Labels:
     """Arm labels, from a count or from distinct labels."""
     if isinstance(arms, str | bytes | Set):

@@ -115,3 +115,55 @@ def check_order(columns: Mapping[str, Any]) -> None:
                 f"{name} and {first} have the same index in different orders. Align them, or pass "
                 ".to_numpy() to match rows by position."
             )
+
+
+def frame(table: Any) -> pd.DataFrame:
+    """A pandas or Polars table, or a dict of columns, as a DataFrame indexed by position."""
+    if hasattr(table, "columns") and not isinstance(table, pd.DataFrame):
+        table = {name: np.asarray(table[name]) for name in table.columns}
+    result = pd.DataFrame(table).reset_index(drop=True)
+    if result.columns.has_duplicates:
+        raise ValueError(
+            f"Column {result.columns[result.columns.duplicated()][0]!r} appears twice. Rename one."
+        )
+    return result
+
+
+def encoded(where: str, name: str, values: pd.Series, kept: np.ndarray) -> dict[str, np.ndarray]:
+    """A column's `kept` rows as features: itself if numbers, or else one for each category."""
+    if not isinstance(values.dtype, pd.CategoricalDtype):
+        # Text that is mostly digits is numbers in a form that pandas did not read, not categories.
+        is_text = values.dtype.kind == "O"
+        if (
+            not is_text
+            or values[kept].astype(str).str.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?").mean() > 0.5
+        ):
+            return {name: numbers(where, values, where=kept)[kept]}
+    codes, found = categories(where, values, kept)
+    return {f"{name}={category}": codes == code for code, category in enumerate(found)}
+
+
+def categories(
+    name: str, values: pd.Series, kept: np.ndarray, most: int = 1000
+) -> tuple[np.ndarray, checks.Labels]:
+    """The code of each `kept` row, and the sorted values that the codes stand for."""
+    missing = values.isna().to_numpy() & kept
+    if missing.any():
+        raise ValueError(
+            f"{name} is missing in row {missing.argmax()}. Fill it in, or drop the row."
+        )
+    codes, found = pd.factorize(values[kept].infer_objects().convert_dtypes(), sort=True)
+    if len(found) > most:
+        raise ValueError(
+            f"{name} has {len(found):,} distinct values, and the limit is {most:,}. "
+            "Drop it if it is an identifier, or group its values."
+        )
+    spellings: dict[str, Any] = {}
+    for category in found:
+        other = spellings.setdefault(" ".join(str(category).casefold().split()), category)
+        if other != category and not isinstance(values.dtype, pd.CategoricalDtype):
+            raise ValueError(
+                f"{name} has both {other!r} and {category!r}, which differ only in case or spaces. "
+                "Make them the same, or use .astype('category') if they really differ."
+            )
+    return codes, tuple(found.tolist())

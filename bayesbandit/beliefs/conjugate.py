@@ -31,6 +31,9 @@ class _Tallied(Conjugate):
 
     tally: eqx.AbstractVar[Tally]
 
+    def has_independent_arms(self) -> bool:
+        return True
+
     def update(self, key: Array, rows: Rows) -> Self:
         return self.replace(tally=self.tally.add(rows))
 
@@ -160,6 +163,9 @@ class NormalInverseGamma(Conjugate):
         spread = self._by_arm(jnp.exp(log_sd)) * lax.rsqrt(kappa)
         mean = loc + spread * random.normal(mean_key, loc.shape)
         return {"mean": mean, "precision": jnp.exp(-2 * log_sd)}
+
+    def has_independent_arms(self) -> bool:
+        return self.noise_group is None
 
     def _posterior(self) -> tuple[Array, Array, Array, Array]:
         count = self.tally.count

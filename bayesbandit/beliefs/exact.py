@@ -12,11 +12,9 @@ from bayesbandit import threefry
 from bayesbandit.beliefs import conjugate, linear, marginals
 from bayesbandit.beliefs.conjugate import Conjugate
 from bayesbandit.core import Belief, Context, Marginals, Rows
-from bayesbandit.inference.target import over_keys
 from bayesbandit.tracing import Conjugacy, Program
 from bayesbandit.tracing.conjugacy import Place, assemble
 
-_MARGINAL_DRAWS = 256
 _FAMILIES: dict[str, Any] = {
     "Beta-Bernoulli": conjugate.BetaBernoulli,
     "Gamma-Poisson": conjugate.GammaPoisson,
@@ -84,5 +82,4 @@ class Revalued(Conjugate):
 
     def marginals(self, context: Context) -> Marginals:
         key = jax.random.fold_in(threefry.wrap(self.key), context.round)
-        draws = over_keys(lambda key: self.sample(key, context), key, _MARGINAL_DRAWS)
-        return marginals.Draws(draws, jnp.full(_MARGINAL_DRAWS, 1 / _MARGINAL_DRAWS))
+        return marginals.Draws(*self.joint(key, context))

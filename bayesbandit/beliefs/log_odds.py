@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(14)
 _DEPTH = 13.0  # the quadrature stops where the density has fallen by this many e-folds
+_NEGLIGIBLE = 40.0
 _TOLERANCE, _MOST_STEPS = 0.05, 40  # Halley's error is the cube of the one before
 
 
@@ -47,10 +48,7 @@ def upper_offset(a: Array, b: Array, tail: ArrayLike) -> Array:
     """The offset that is exceeded with probability `tail`."""
     (a, b), tail = jnp.broadcast_arrays(a, b), jnp.asarray(tail, float)
     above, below, z = jnp.log(tail), jnp.log1p(-tail), -ndtri(tail)
-    curvature = a * (b / (a + b))
-    log_peak = (
-        0.5 * jnp.log(curvature / (2 * np.pi)) + _stirling(a + b) - _stirling(a) - _stirling(b)
-    )
+    log_peak = _log_peak(a, b)
     lowest, highest = -crossing(b, a, -below, 0), crossing(a, b, -above, 1)  # Chernoff's bounds
 
     def step(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
@@ -63,18 +61,33 @@ def upper_offset(a: Array, b: Array, tail: ArrayLike) -> Array:
         return jnp.clip(offset, lowest, highest), jnp.abs(error).max(), steps + 1
 
     # The log of a tail is concave, so the search converges from either side.
-    start = jnp.clip(_saddlepoint(a, b, curvature, z), lowest, highest)
+    start = jnp.clip(rough_offset(a, b, z), lowest, highest)
     initial = (start, jnp.asarray(jnp.inf, a.dtype), 0)
     return lax.while_loop(lambda s: (s[1] > _TOLERANCE) & (s[2] < _MOST_STEPS), step, initial)[0]
 
 
-def _saddlepoint(a: Array, b: Array, curvature: Array, z: Array) -> Array:
+def log_cdf(a: Array, b: Array, offset: Array) -> Array:
+    """The log probability of an offset no larger than this."""
+    right = offset > 0
+    reach = crossing(*_facing(right, a, b), _NEGLIGIBLE, 1)
+    fall, _, width = _tail(*_facing(right, a, b), jnp.minimum(jnp.abs(offset), reach))
+    log_tail = jnp.minimum(_log_peak(a, b) - fall + jnp.log(width), -1e-6)
+    return jnp.where(right, jnp.log1p(-jnp.exp(log_tail)), log_tail)
+
+
+def _log_peak(a: Array, b: Array) -> Array:
+    """The log density at the mode."""
+    errors = stirling_error(a + b) - stirling_error(a) - stirling_error(b)
+    return 0.5 * jnp.log(a * (b / (a + b)) / (2 * np.pi)) + errors
+
+
+def rough_offset(a: Array, b: Array, z: Array) -> Array:
     """About the offset at normal quantile z, from Barndorff-Nielsen's r*."""
     a, b = _facing(z > 0, a, b)
     root = jnp.maximum(jnp.abs(z), 0.02)
     offset = crossing(a, b, root**2 / 2, 2)
     slope = deviance(a, b, offset)[1]
-    offset = offset - jnp.log(slope / (root * jnp.sqrt(curvature))) / slope
+    offset = offset - jnp.log(slope / (root * jnp.sqrt(a * (b / (a + b))))) / slope
     return jnp.where(z > 0, offset, -offset)
 
 
@@ -105,7 +118,7 @@ def _exp_remainder(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.5, (1 + series) * x * x * 0.5, jnp.exp(x) - 1 - x)
 
 
-def _stirling(x: Array) -> Array:
+def stirling_error(x: Array) -> Array:
     """The error of Stirling's formula for ln Gamma(x)."""
     direct = gammaln(x) - (x - 0.5) * jnp.log(x) + x - 0.5 * np.log(2 * np.pi)
     return jnp.where(x < 5, direct, (1 / 12 - (1 / 360 - 1 / 1260 / x / x) / x / x) / x)

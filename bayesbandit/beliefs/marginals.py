@@ -1,21 +1,54 @@
 """The distributions that an arm's expected reward can have."""
 
+from abc import abstractmethod
 from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
-from bayesbandit.beliefs.log_odds import upper_offset
-from bayesbandit.core import Marginals
+from bayesbandit.beliefs import log_odds
+from bayesbandit.core import Cumulants, Marginals
 
 _TAIL_DRAWS = 10
+_LONGEST_NETWORK = 64
 
 
-class Normal(Marginals):
+class Continuous(Marginals):
+    """Marginals with a CDF. It takes values on the scale of `upper_order`."""
+
+    @abstractmethod
+    def _rough_quantiles(self, z: Array) -> Array:
+        """About the quantiles `[G, K]` at the normal quantiles `z[G, 1]`."""
+
+    @abstractmethod
+    def _log_cdf(self, value: Array) -> Array: ...
+
+    def best_probs(self, nodes: int = 64) -> Array:
+        """Each arm's probability of being the largest, if they are independent.
+
+        Half the nodes lie at the largest of the arms' quantiles, which follow the widest contender.
+        The others are those of the arm with the highest floor, which is often far narrower.
+        The maximum's mass between two nodes is shared in proportion to the rise in each log CDF.
+        """
+        reach = 3.0 + min(2.0, nodes / 64)
+        z = jnp.asarray(np.linspace(-reach, reach + 1, nodes)[:, None], float)
+        quantiles = self._rough_quantiles(z)
+        is_surest = quantiles[0] == quantiles[0].max()
+        surest = jnp.where(is_surest, quantiles[1::2], -jnp.inf).max(axis=1)
+        below = self._log_cdf(_merged(quantiles[::2].max(axis=1), surest)[:, None])
+        rise = jnp.maximum(jnp.concatenate([below[1:], 0 * below[:1]]) - below, 0)
+        total = rise.sum(axis=1, keepdims=True)
+        mass = -jnp.exp(below.sum(axis=1, keepdims=True) + total) * jnp.expm1(-total)
+        probs = (rise * jnp.where(total == 0, 0, mass / total)).sum(axis=0)
+        return probs / probs.sum()
+
+
+class Normal(Continuous):
     loc: Array
     scale: Array
 
@@ -28,8 +61,46 @@ class Normal(Marginals):
     def upper(self, tail: ArrayLike) -> Array:
         return self.loc - self.scale * ndtri(jnp.asarray(tail, float))
 
+    def best_probs(self, nodes: int = 64) -> Array:
+        # Around 0, and with some spread, even arms that are known exactly can share a tie.
+        loc = self.loc - self.loc.max()
+        return Continuous.best_probs(Normal(loc, jnp.maximum(self.scale, 1e-18)), nodes)
 
-class Beta(Marginals):
+    def _rough_quantiles(self, z: Array) -> Array:
+        return self.loc + self.scale * z
+
+    def _log_cdf(self, value: Array) -> Array:
+        z = jnp.minimum((value - self.loc) / self.scale, 10)
+        return jnp.log(1 - 0.5 * jax.lax.erfc(z * 0.5**0.5))
+
+
+class _OfLogOdds(Continuous):
+    """A rising function of the offset of a Beta variable's log-odds from their mode."""
+
+    @abstractmethod
+    def _shapes(self) -> tuple[Array, Array]: ...
+
+    @abstractmethod
+    def _centre(self) -> Array:
+        """The order at an offset of 0."""
+
+    def _order(self, offset: Array) -> Array:
+        return self._centre() + offset
+
+    def _offset(self, order: Array) -> Array:
+        return order - self._centre()
+
+    def upper_order(self, tail: ArrayLike) -> Array:
+        return self._order(log_odds.upper_offset(*self._shapes(), tail))
+
+    def _rough_quantiles(self, z: Array) -> Array:
+        return jax.lax.cummax(self._order(log_odds.rough_offset(*self._shapes(), z)))
+
+    def _log_cdf(self, value: Array) -> Array:
+        return log_odds.log_cdf(*self._shapes(), self._offset(value))
+
+
+class Beta(_OfLogOdds):
     """`low + width * Beta(alpha, beta)`."""
 
     alpha: Array
@@ -47,11 +118,23 @@ class Beta(Marginals):
     def upper(self, tail: ArrayLike) -> Array:
         return self.low + self.width * jax.nn.sigmoid(self.upper_order(tail))
 
-    def upper_order(self, tail: ArrayLike) -> Array:
-        return jnp.log(self.alpha / self.beta) + upper_offset(self.alpha, self.beta, tail)
+    def cumulants(self) -> Cumulants:
+        """The Gamma CGF with a Beta's first three cumulants is an upper bound on the Beta's."""
+        total, sd = self.alpha + self.beta, self.sd()
+        return Cumulants(
+            self.mean(),
+            sd,
+            2 * self.width * ((self.beta - self.alpha) / total) / ((total + 2) * sd),
+        )
+
+    def _shapes(self) -> tuple[Array, Array]:
+        return self.alpha, self.beta
+
+    def _centre(self) -> Array:
+        return jnp.log(self.alpha / self.beta)
 
 
-class Gamma(Marginals):
+class Gamma(_OfLogOdds):
     shape: Array
     rate: Array
 
@@ -64,11 +147,17 @@ class Gamma(Marginals):
     def upper(self, tail: ArrayLike) -> Array:
         return jnp.exp(self.upper_order(tail))
 
-    def upper_order(self, tail: ArrayLike) -> Array:
-        return jnp.log(self.mean()) + upper_offset(self.shape, _boundless(self.shape), tail)
+    def cumulants(self) -> Cumulants:
+        return Cumulants(self.mean(), self.sd(), 2 / jnp.sqrt(self.shape))
+
+    def _shapes(self) -> tuple[Array, Array]:
+        return self.shape, _boundless(self.shape)
+
+    def _centre(self) -> Array:
+        return jnp.log(self.mean())
 
 
-class InverseGamma(Marginals):
+class InverseGamma(_OfLogOdds):
     """The mean is infinite for shapes up to 1, and the sd for shapes up to 2."""
 
     shape: Array
@@ -83,12 +172,20 @@ class InverseGamma(Marginals):
     def upper(self, tail: ArrayLike) -> Array:
         return jnp.exp(self.upper_order(tail))
 
-    def upper_order(self, tail: ArrayLike) -> Array:
-        offset = upper_offset(_boundless(self.shape), self.shape, tail)
-        return jnp.log(self.scale / self.shape) + offset
+    def cumulants(self) -> Cumulants:
+        """It has no CGF. These are its cumulants to first order in 1 / shape, and always finite."""
+        widening = 1 + 1 / self.shape
+        mean = self.scale / self.shape * widening
+        return Cumulants(mean, mean * widening / jnp.sqrt(self.shape), 4 / jnp.sqrt(self.shape))
+
+    def _shapes(self) -> tuple[Array, Array]:
+        return _boundless(self.shape), self.shape
+
+    def _centre(self) -> Array:
+        return jnp.log(self.scale / self.shape)
 
 
-class StudentT(Marginals):
+class StudentT(_OfLogOdds):
     """`mean` is the centre even where df <= 1. The sd is infinite for df <= 2."""
 
     df: Array
@@ -102,9 +199,23 @@ class StudentT(Marginals):
         return self.scale * jnp.sqrt(self.df / jnp.maximum(self.df - 2, 0))
 
     def upper(self, tail: ArrayLike) -> Array:
-        # t = sqrt(df) sinh(y / 2), where y is the log-odds of Beta(df / 2, df / 2).
-        offset = upper_offset(self.df / 2, self.df / 2, tail)
+        return self.upper_order(tail)
+
+    def cumulants(self) -> Cumulants:
+        """It has no CGF. This Gaussian has its sd to first order in 1 / df, and stays finite."""
+        return Cumulants(self.loc, self.scale * (1 + 1 / self.df))
+
+    def _shapes(self) -> tuple[Array, Array]:
+        return self.df / 2, self.df / 2
+
+    def _centre(self) -> Array:
+        return self.loc
+
+    def _order(self, offset: Array) -> Array:
         return self.loc + self.scale * jnp.sqrt(self.df) * jnp.sinh(offset / 2)
+
+    def _offset(self, order: Array) -> Array:
+        return 2 * jnp.arcsinh((order - self.loc) / (self.scale * jnp.sqrt(self.df)))
 
 
 class MatchedBeta(Beta):
@@ -129,6 +240,11 @@ class Draws(Marginals):
 
     def sd(self) -> Array:
         return jnp.sqrt(((self.draws - self.mean()[:, None]) ** 2 * self.weights).sum(axis=-1))
+
+    def cumulants(self) -> Cumulants:
+        mean, sd = self.mean(), self.sd()
+        standard = (self.draws - mean[:, None]) / jnp.where(sd > 0, sd, 1)[:, None]
+        return Cumulants(mean, sd, (standard**3 * self.weights).sum(axis=-1))
 
     def upper(self, tail: ArrayLike) -> Array:
         tail = jnp.asarray(tail, float)
@@ -169,6 +285,22 @@ class Indexed(Marginals):
 
     def upper_order(self, tail: ArrayLike) -> Array:
         return self.groups.upper_order(tail)[self.group]
+
+    def cumulants(self) -> Cumulants:
+        return jax.tree.map(lambda values: values[self.group], self.groups.cumulants())
+
+
+def _merged(first: Array, second: Array) -> Array:
+    """Two rising sequences as one. Few entries are merged by a network, which vectorises."""
+    size = first.size
+    if size & (size - 1) or size > _LONGEST_NETWORK:
+        return jnp.sort(jnp.concatenate([first, second]))
+    values = jnp.concatenate([first, second[::-1]])
+    while size:
+        low, high = jnp.unstack(values.reshape(-1, 2, size), axis=1)
+        values = jnp.stack([jnp.minimum(low, high), jnp.maximum(low, high)], axis=1).ravel()
+        values, size = jax.lax.optimization_barrier(values), size // 2
+    return values
 
 
 def _boundless(shape: Array) -> Array:

@@ -12,7 +12,8 @@ from bayesbandit.beliefs.weighted import WeightedDraws, broken_sites
 from bayesbandit.core import Rows
 from bayesbandit.inference.engine import Cloud, Engine, Fit, News
 from bayesbandit.inference.history import Columns, History
-from bayesbandit.inference.target import CLOUD_CHUNK, Target, over_keys, over_particles
+from bayesbandit.inference.target import CLOUD_CHUNK, Target
+from bayesbandit.lanes import over_keys, over_particles
 from bayesbandit.tracing import Latents, Program
 from bayesbandit.tracing.coordinates import Coordinates
 

@@ -10,10 +10,11 @@ from jax import Array
 
 from bayesbandit import random
 from bayesbandit.beliefs import marginals
-from bayesbandit.core import Belief, Context, Rows
+from bayesbandit.core import Belief, Context, Joint, Rows
 from bayesbandit.inference.engine import Cloud
 from bayesbandit.inference.history import Columns
-from bayesbandit.inference.target import over_particles, weighted_likelihood
+from bayesbandit.inference.target import weighted_likelihood
+from bayesbandit.lanes import over_particles
 from bayesbandit.tracing import Latents, ModelError, Program
 from bayesbandit.tracing.program import log_density, plausible
 
@@ -40,12 +41,14 @@ class WeightedDraws(Belief):
     def sample(self, key: Array, context: Context) -> Array:
         return self.program.expected_reward(self.latents(key), context.x)
 
-    def marginals(self, context: Context) -> marginals.Draws:
+    def joint(self, key: Array | None, context: Context) -> Joint:
         def expected(position: Array) -> Array:
             return self.program.expected_reward(self.latents_at(position), context.x)
 
-        draws = over_particles(expected, self.cloud.positions)
-        return marginals.Draws(draws, self.cloud.weights, complete=not self.iterative)
+        return Joint(over_particles(expected, self.cloud.positions), self.cloud.weights)
+
+    def marginals(self, context: Context) -> marginals.Draws:
+        return marginals.Draws(*self.joint(None, context), complete=not self.iterative)
 
     def diagnostics(self) -> dict[str, Array]:
         return {f"{NOT_FINITE}{name!r}": broken for name, broken in self.broken.items()}

@@ -9,15 +9,17 @@ from bayesbandit.core.interfaces import (
     Problem,
     Space,
 )
-from bayesbandit.core.records import Context, Decision, Rows
+from bayesbandit.core.records import Context, Cumulants, Decision, Joint, Rows
 from bayesbandit.core.support import Support
 
 __all__ = [
     "Belief",
     "Component",
     "Context",
+    "Cumulants",
     "Decision",
     "Environment",
+    "Joint",
     "Marginals",
     "Policy",
     "Problem",

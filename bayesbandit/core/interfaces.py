@@ -12,16 +12,24 @@ from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from bayesbandit import checks
-from bayesbandit.core.records import Context, Decision, Rows
+from bayesbandit import checks, lanes
+from bayesbandit.core.records import Context, Cumulants, Decision, Joint, Rows
 from bayesbandit.core.support import Support
+
+JOINT_DRAWS = 256
+"""How many draws stand in for a distribution that has no closed form."""
 
 
 class Component(eqx.Module):
     """A frozen dataclass that is a pytree."""
+
+    needs_float64: ClassVar[bool] = False
+    work: ClassVar[int] = 1
+    """About how many numbers it handles for each arm in a round. This sizes blocks."""
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -59,6 +67,10 @@ class Space(Component):
     def random(self, key: Array) -> Array:
         """The arms `[M]` of a random action."""
 
+    def decide(self, key: Array, scores: Array) -> Decision:
+        """`best`, with its probabilities where the action is a mixed strategy."""
+        return Decision(self.best(key, scores))
+
     def best_probs(self, scores: Array) -> Array | None:
         """The probabilities `[K]` behind `best`, where an action is a single arm."""
         return None
@@ -88,6 +100,8 @@ class Problem:
         The features' names, if they have any.
     horizon
         The number of rounds, if known.
+    most_rows
+        How many rows a belief must have room for, if more than the horizon implies.
     """
 
     labels: checks.Labels
@@ -98,6 +112,7 @@ class Problem:
     x_per_arm: bool = True
     x_names: tuple[str, ...] | None = None
     horizon: int | None = None
+    most_rows: int = 0
 
     @property
     def arms(self) -> int:
@@ -143,6 +158,10 @@ class Marginals(Component):
         """An increasing function of `upper`, for families whose quantiles round into ties."""
         return self.upper(tail)
 
+    def cumulants(self) -> Cumulants:
+        """The CGFs, or finite stand-ins for them. The default is Gaussian."""
+        return Cumulants(self.mean(), self.sd())
+
 
 class Belief(Component):
     """What is known about the arms' expected rewards."""
@@ -175,6 +194,21 @@ class Belief(Component):
     def marginals(self, context: Context) -> Marginals:
         """Each arm's distribution on its own."""
 
+    def has_independent_arms(self) -> bool:
+        """Whether the marginals are the whole distribution."""
+        return False
+
+    def joint(self, key: Array, context: Context) -> Joint:
+        """Many joint draws of the expected rewards."""
+        draws = lanes.over_keys(lambda key: self.sample(key, context), key, JOINT_DRAWS)
+        return Joint(draws, jnp.full(JOINT_DRAWS, 1 / JOINT_DRAWS))
+
+    def best_probs(self, key: Array, context: Context) -> Array:
+        """Each arm's probability of being the best `[K]`."""
+        if self.has_independent_arms():
+            return self.marginals(context).best_probs()  # type: ignore[attr-defined]
+        return self.joint(key, context).wins().sum(axis=1)
+
     def diagnostics(self) -> dict[str, Array]:
         """Counts of the refits so far, and of what went wrong in them."""
         return {}
@@ -182,6 +216,9 @@ class Belief(Component):
 
 class Policy(Component):
     """A rule for choosing arms."""
+
+    sets_own_floor: ClassVar[bool] = False
+    """Whether it limits its own probabilities, which `WithPropensities` must then leave alone."""
 
     def prepare(self, problem: Problem) -> Self:
         """Check the problem and size the state for it."""
@@ -194,6 +231,16 @@ class Policy(Component):
     @abstractmethod
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         """Choose the arms for one round."""
+
+    def probs(self, key: Array, context: Context, space: Space) -> Array:
+        """The probabilities `[K]` of `act`'s single arm; its frequencies, if it gives none."""
+        if (probs := self.act(key, context, space).probs) is not None:
+            return probs
+        arms = lanes.over_keys(
+            lambda key: jnp.ravel(self.act(key, context, space).arm), key, JOINT_DRAWS
+        )
+        counts = (arms == jnp.arange(space.arms)[:, None]).sum(axis=1)
+        return jnp.where(counts.sum() == JOINT_DRAWS, counts / JOINT_DRAWS, jnp.nan)
 
     def update(self, key: Array, rows: Rows) -> Self:
         """Learn from a batch of rows."""
@@ -232,6 +279,10 @@ class Environment(Component):
         Metrics are single numbers, which are summed over rounds. They must include `"regret"`, and
         may include `"best"`: whether the action was optimal.
         """
+
+    def expected_rewards(self) -> Array | None:
+        """A replicate's true means `[K]`, where they are fixed, to judge a stopping rule by."""
+        return None
 
     def lai_robbins(self) -> float | None:
         """The constant C in the asymptotic lower bound C ln t on regret, where it is known."""

@@ -31,6 +31,29 @@ class Decision(NamedTuple):
     probs: Array | None = None
 
 
+class Cumulants(NamedTuple):
+    """Each arm's cumulant generating function (CGF), as that of a shifted Gamma variable.
+
+    All are `[K]`. Without `skewness` the arms are Gaussian.
+    """
+
+    mean: Array
+    sd: Array
+    skewness: Array | None = None
+
+
+class Joint(NamedTuple):
+    """Joint `draws[K, S]` of the expected rewards, with `weights[S]` that sum to 1."""
+
+    draws: Array
+    weights: Array
+
+    def wins(self) -> Array:
+        """Each draw's weight `[K, S]`, shared among the arms that are best in it."""
+        best = (self.draws == self.draws.max(axis=0)).astype(float)
+        return best * (self.weights / best.sum(axis=0))
+
+
 class Rows(NamedTuple):
     """Observations. A row that is not `valid` is padding, and must change nothing.
 

@@ -13,7 +13,6 @@ from bayesbandit import checks, tables, threefry
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Support
 from bayesbandit.spaces import TopK
 
-_MOST_CATEGORIES = 1000
 _FEISTEL_ROUNDS = 6
 
 
@@ -55,11 +54,11 @@ class Classification(Environment):
         classes = tables.column("classes", classes)
         tables.check_lengths({"features": frame, "classes": classes})
         kept = (frame.notna().any(axis=1) | classes.notna()).to_numpy()
-        answers, labels = _categories("classes", classes, kept)
+        answers, labels = tables.categories("classes", classes, kept)
         checks.count("the number of classes", len(labels), least=2)
         columns = {"intercept": np.ones(kept.sum())} if intercept else {}
         for name in frame:
-            columns |= _encoded(str(name), frame[name], kept)
+            columns |= tables.encoded(f"features[{name!r}]", str(name), frame[name], kept)
         checks.count("the number of features", len(columns))
         checks.memory(
             "The table", 24.0 * len(columns) * kept.sum(), "Use fewer rows or categories."
@@ -122,13 +121,11 @@ class Classification(Environment):
 
 
 def _as_frame(features: Any) -> pd.DataFrame:
-    if hasattr(features, "columns") and not isinstance(features, pd.DataFrame):
-        features = {name: np.asarray(features[name]) for name in features.columns}
-    elif not isinstance(features, pd.DataFrame | dict):
+    if not (hasattr(features, "columns") or isinstance(features, dict)):
         features = pd.DataFrame(np.asarray(features)).add_prefix("x")
-    frame = pd.DataFrame(features).reset_index(drop=True)
-    if frame.columns.has_duplicates or "intercept" in frame:
-        raise ValueError("features must have distinct column names, none of them 'intercept'.")
+    frame = tables.frame(features)
+    if "intercept" in frame:
+        raise ValueError("features has a column 'intercept'. Drop it, as one is added by default.")
     # Spreadsheets save empty columns and row numbers, which pandas names "Unnamed: 0" and so on.
     for name in frame.columns[frame.columns.astype(str).str.match(r"Unnamed: \d+$")]:
         if frame.pop(name).notna().any():
@@ -138,40 +135,3 @@ def _as_frame(features: Any) -> pd.DataFrame:
                 "first."
             )
     return frame
-
-
-def _encoded(name: str, values: pd.Series, kept: np.ndarray) -> dict[str, np.ndarray]:
-    where = f"features[{name!r}]"
-    if not isinstance(values.dtype, pd.CategoricalDtype):
-        # Text that is mostly digits is numbers in a form that pandas did not read, not categories.
-        is_text = values.dtype.kind == "O"
-        if (
-            not is_text
-            or values[kept].astype(str).str.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?").mean() > 0.5
-        ):
-            return {name: tables.numbers(where, values, where=kept)[kept]}
-    codes, categories = _categories(where, values, kept)
-    return {f"{name}={category}": codes == code for code, category in enumerate(categories)}
-
-
-def _categories(name: str, values: pd.Series, kept: np.ndarray) -> tuple[np.ndarray, checks.Labels]:
-    missing = values.isna().to_numpy() & kept
-    if missing.any():
-        raise ValueError(
-            f"{name} is missing in row {missing.argmax()}. Fill it in, or drop the row."
-        )
-    codes, found = pd.factorize(values[kept].infer_objects().convert_dtypes(), sort=True)
-    if len(found) > _MOST_CATEGORIES:
-        raise ValueError(
-            f"{name} has {len(found):,} distinct values, and the limit is {_MOST_CATEGORIES:,}. "
-            "Drop it if it is an identifier, or group its values."
-        )
-    spellings: dict[str, Any] = {}
-    for category in found:
-        other = spellings.setdefault(" ".join(str(category).casefold().split()), category)
-        if other != category and not isinstance(values.dtype, pd.CategoricalDtype):
-            raise ValueError(
-                f"{name} has both {other!r} and {category!r}, which differ only in case or spaces. "
-                "Make them the same, or use .astype('category') if they really differ."
-            )
-    return codes, tuple(found.tolist())

@@ -68,11 +68,8 @@ class Generative(Environment):
     def prepare(self, replicates: int) -> Self:
         for site in self.program.latents:
             given = self.latents.get(site.name)
-            if given is not None and given.shape != site.shape and len(given) != replicates:
-                raise ValueError(
-                    f"truth[{site.name!r}] has {len(given)} rows, one for each replicate, but "
-                    f"replicates is {replicates}. Pass replicates={len(given)}."
-                )
+            if given is not None and given.shape != site.shape:
+                checks.one_for_each_replicate(f"truth[{site.name!r}]", given, replicates)
         return self.replace(description=None)
 
     def reset(self, key: Array, replicate: Array) -> Self:
@@ -84,6 +81,9 @@ class Generative(Environment):
 
     def features(self, key: Array, round: Array) -> Array | None:
         return None if self.contexts is None else self.contexts.draw(key)
+
+    def expected_rewards(self) -> Array | None:
+        return self.means
 
     def step(
         self, key: Array, context: Context, decision: Decision

@@ -74,17 +74,16 @@ class _Stationary(Environment):
     def _reward(self, key: Array, arm: Array) -> Array: ...
 
     def prepare(self, replicates: int) -> Self:
-        if self.means.ndim == 2 and len(self.means) != replicates:
-            raise ValueError(
-                f"means has {len(self.means)} rows, one for each replicate, but replicates is "
-                f"{replicates}. Pass replicates={len(self.means)}, or repeat the rows with "
-                "np.repeat."
-            )
+        if self.means.ndim == 2:
+            checks.one_for_each_replicate("means", self.means, replicates)
         return self.replace(labels=())
 
     def reset(self, key: Array, replicate: Array) -> Self:
         means = _of_replicate(self.means, replicate)
         return self.replace(means=means, best=best_means(means, self.space))
+
+    def expected_rewards(self) -> Array | None:
+        return self.means
 
     def step(
         self, key: Array, context: Context, decision: Decision

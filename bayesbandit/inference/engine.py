@@ -10,7 +10,8 @@ from jax import Array
 
 from bayesbandit import checks, random
 from bayesbandit.core import Component
-from bayesbandit.inference.target import Target, over_particles
+from bayesbandit.inference.target import Target
+from bayesbandit.lanes import over_particles
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 
 MOST_DRAWS = 1_000_000

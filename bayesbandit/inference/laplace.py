@@ -19,7 +19,8 @@ from bayesbandit.inference.engine import (
     likeliest,
     non_centred,
 )
-from bayesbandit.inference.target import Target, over_particles
+from bayesbandit.inference.target import Target
+from bayesbandit.lanes import over_particles
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 
 _MOST_STEPS, _MOST_HALVINGS = 500, 40

@@ -16,7 +16,8 @@ from bayesbandit.inference.engine import (
     checked_draws,
     checked_schedule,
 )
-from bayesbandit.inference.target import Target, over_particles
+from bayesbandit.inference.target import Target
+from bayesbandit.lanes import over_particles
 from bayesbandit.tracing.coordinates import Coordinates
 
 _MOST_STAGES = 2000

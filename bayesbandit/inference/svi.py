@@ -20,7 +20,8 @@ from bayesbandit.inference.engine import (
     non_centred,
     robust_spread,
 )
-from bayesbandit.inference.target import Target, over_particles
+from bayesbandit.inference.target import Target
+from bayesbandit.lanes import over_particles
 from bayesbandit.tracing import guides
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 

@@ -7,30 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bayesbandit import lanes, threefry
 from bayesbandit.inference.history import LONGEST_CHUNK, Columns, History
 from bayesbandit.tracing import Latents, Program
 from bayesbandit.tracing.coordinates import Coordinates, Frame, Point
 from bayesbandit.tracing.staging import Stages, stage
 
-_BLOCK = 256
 CLOUD_CHUNK = 31  # rows evaluated at once for many particles; a lone position takes LONGEST_CHUNK
-
-
-def over_particles(function: Callable[[Array], Any], positions: Array) -> Any:
-    """Apply `function` to each column of `positions`. Results have the particles last."""
-    size = positions.shape[-1]
-    if size > _BLOCK and size % _BLOCK == 0:  # blocks keep the work in the cache
-        blocks = jnp.moveaxis(positions.reshape(*positions.shape[:-1], -1, _BLOCK), -2, 0)
-        results = lax.map(lambda block: over_particles(function, block), blocks)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], size), results)
-    results = lanes.vmap(function)(lanes.Lanes(positions))
-    return jax.tree.map(lambda x: lanes.spread(x, size).data, results, is_leaf=lanes.is_lanes)
-
-
-def over_keys(function: Callable[[Array], Any], key: Array, count: int) -> Any:
-    """Apply `function` to `count` new keys. Results have the draws last."""
-    return over_particles(lambda index: function(threefry.fold_in(key, index)), jnp.arange(count))
 
 
 def weighted_likelihood(

@@ -7,6 +7,17 @@ for one replicate or particle, and each runs in its own SIMD lane.
 
 from bayesbandit.lanes.compiling import TRACING, jit
 from bayesbandit.lanes.mapping import vmap
+from bayesbandit.lanes.particles import over_keys, over_particles
 from bayesbandit.lanes.values import Lanes, is_lanes, one_lane, spread
 
-__all__ = ["TRACING", "Lanes", "is_lanes", "jit", "one_lane", "spread", "vmap"]
+__all__ = [
+    "TRACING",
+    "Lanes",
+    "is_lanes",
+    "jit",
+    "one_lane",
+    "over_keys",
+    "over_particles",
+    "spread",
+    "vmap",
+]

@@ -127,7 +127,8 @@ class Model:
         binding = self._bind(labels, problem.x_shape, problem.x_per_arm, fix)
         self._check_rewards(problem, binding)
         with jax.enable_x64(True):
-            return binding.belief(inference, (problem.horizon or 0) * problem.space.slots, False)
+            rows = max((problem.horizon or 0) * problem.space.slots, problem.most_rows)
+            return binding.belief(inference, rows, thorough=False)
 
     def check_inference(self, inference: Any) -> None:
         """Raise now if `inference` cannot be used with this model."""

@@ -12,13 +12,13 @@ import pandas as pd
 
 from bayesbandit import checks, lanes, tables, threefry
 from bayesbandit.beliefs.exact import Revalued
-from bayesbandit.beliefs.marginals import Draws
+from bayesbandit.beliefs.marginals import Continuous, Draws
 from bayesbandit.beliefs.particles import Particles
 from bayesbandit.beliefs.weighted import WeightedDraws, density_error
-from bayesbandit.core import Belief, Context, Rows
+from bayesbandit.core import Belief, Context, Joint, Rows
 from bayesbandit.inference import FitWarning
 from bayesbandit.inference.history import Columns
-from bayesbandit.inference.target import over_keys, over_particles
+from bayesbandit.lanes import over_keys, over_particles
 from bayesbandit.models import observations
 from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Latents, Program
@@ -111,7 +111,7 @@ class Posterior:
         x
             For a model that takes features: one row of them, or a row for each arm.
         """
-        tail = (1 - checks.number("level", level, above=0, least=0, most=1 - 1e-9)) / 2
+        tail = (1 - checks.level(level)) / 2
         belief, context, arms = self._settled, self._context(x), len(self.labels)
         draws = int(
             np.clip(_SUMMARY_CELLS // max(arms, self._latent_count), _DRAWS, _SUMMARY_DRAWS)
@@ -299,20 +299,22 @@ def _summarise(belief: Belief, key: jax.Array, context: Context, tail: Any, coun
     key = threefry.wrap(key)
     if isinstance(belief, WeightedDraws):
         sampled = belief.marginals(context)
-        order = sampled.draws
     else:
-        draws, order = over_keys(
-            lambda key: (belief.sample(key, context), belief.sample_order(key, context)), key, count
-        )
+        draws = over_keys(lambda key: belief.sample(key, context), key, count)
         sampled = Draws(draws, jnp.full(count, 1 / count))
     is_exact = not isinstance(belief, WeightedDraws | Revalued)
     arms = belief.marginals(context) if is_exact else sampled
     quantiles = arms if arms.has_exact_quantiles else sampled
-    best = order == order.max(axis=0)
+    if isinstance(arms, Continuous) and belief.has_independent_arms():
+        best = arms.best_probs(
+            2 * int(np.clip(_SUMMARY_CELLS // (32 * len(sampled.draws)), 32, 1024))
+        )
+    else:
+        best = Joint(sampled.draws, sampled.weights).wins().sum(axis=1)
     return (
         arms.mean(),
         arms.sd(),
         *jax.vmap(quantiles.upper)(jnp.array([1 - tail, tail])),
-        (best / best.sum(axis=0) * sampled.weights).sum(axis=1),
+        best,
         ((sampled.draws.max(axis=0) - sampled.draws) * sampled.weights).sum(axis=1),
     )

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import checks
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space, Support
+from bayesbandit.policies.learning import draw_from, require_single_arms
 
 
 class Exp3(Policy):
@@ -40,8 +41,7 @@ class Exp3(Policy):
 
     def prepare(self, problem: Problem) -> Self:
         problem.require_rewards(Support(0, 1), "Exp3", "Rescale them, or use UCB(scale=...).")
-        if problem.space.slots > 1:
-            raise ValueError("Exp3 pulls one arm a round. Use Thompson or UCB for larger actions.")
+        require_single_arms(problem, "Exp3")
         return self.replace(losses=np.zeros(problem.arms))
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
@@ -49,7 +49,7 @@ class Exp3(Policy):
         if rate is None:
             rate = jnp.sqrt(math.log(space.arms) / space.arms / (context.round + 1.0))  # type: ignore[assignment]
         probs = (1 - self.gamma) * jax.nn.softmax(-self.losses * rate) + self.gamma / space.arms
-        return Decision(random.categorical(key, probs)[None], probs)
+        return draw_from(key, probs)
 
     def update(self, key: Array, rows: Rows) -> Self:
         assert rows.probs is not None

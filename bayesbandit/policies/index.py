@@ -39,7 +39,12 @@ class Thompson(BeliefPolicy):
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         draw_key, tie_key = random.split(key)
         sample = self.belief.sample_order if space.ordinal else self.belief.sample
-        return Decision(space.best(tie_key, sample(draw_key, context)))
+        return space.decide(tie_key, sample(draw_key, context))
+
+    def probs(self, key: Array, context: Context, space: Space) -> Array:
+        if space.ordinal:
+            return self.belief.best_probs(key, context)
+        return super().probs(key, context, space)
 
 
 class Greedy(BeliefPolicy):

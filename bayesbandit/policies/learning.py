@@ -6,7 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 from jax import Array
 
-from bayesbandit import checks
+from bayesbandit import checks, random
 from bayesbandit.beliefs import SampleMeans
 from bayesbandit.core import Belief, Decision, Policy, Problem, Rows, Space
 from bayesbandit.models import Model
@@ -61,6 +61,16 @@ class BeliefPolicy(Policy):
 def choose_best(key: Array, scores: Array, space: Space) -> Decision:
     """The best action under scores that involve no randomness, with its probabilities."""
     return Decision(space.best(key, scores), space.best_probs(scores))
+
+
+def draw_from(key: Array, probs: Array) -> Decision:
+    """One arm, drawn with exactly the probabilities that the decision reports."""
+    return Decision(random.categorical(key, probs)[None], probs)
+
+
+def require_single_arms(problem: Problem, policy: str) -> None:
+    if problem.space.slots > 1 or not problem.space.ordinal:
+        raise ValueError(f"{policy} pulls one arm a round. Use Thompson or UCB for other actions.")
 
 
 def required_model(model: Any, policy: str) -> Any:

@@ -120,25 +120,35 @@ def advance(
     shapes = jax.eval_shape(lambda: segment(state, count)[1]) if plan.log else (state.totals, None)
     empty = jax.tree.map(lambda one: jnp.zeros((plan.stops, *one.shape), one.dtype), shapes)
     state, recorded = lax.fori_loop(jnp.zeros_like(count), count, record, (state, empty))
-    return state, recorded, lanes.vmap(lambda policy: policy.diagnostics())(state.policy)
+    return state, recorded, lanes.vmap(_diagnostics)(state)
+
+
+def _diagnostics(state: State) -> dict[str, Array]:
+    found = state.policy.diagnostics()
+    if "winner" not in found:
+        return found
+    means = state.environment.expected_rewards()
+    if means is None:
+        raise ValueError("stop= needs an environment whose arms have fixed expected rewards.")
+    rivals = jnp.where(jnp.arange(means.size) == found["winner"], -jnp.inf, means)
+    return found | {"winner_lead": means[found["winner"]] - rivals.max()}
 
 
 def _play_batch(plan: Plan, state: State, step: Array, rounds: Array) -> tuple[State, Rows]:
     first = step * plan.batch
     if plan.batch == 1:
         environment, decision, rows, metrics = _play_round(state, state.environment, first)
-        chosen = Rows(decision.arm, None, jnp.ones(decision.arm.shape, bool))
         fault = _fault(state.space, decision, rows, first)
     else:
         last = jnp.minimum(first + plan.batch, rounds)
-        environment, chosen, rows, metrics, fault = _play_rounds(plan, state, first, last)
+        environment, rows, metrics, fault = _play_rounds(plan, state, first, last)
     # Kahan's summation: in float32, a million additions of 0.1 would be 1% off.
     added = {name: value - state.carries[name] for name, value in metrics.items()}
     totals = {name: state.totals[name] + value for name, value in added.items()}
     stepped = state._replace(
         policy=state.policy.update(_key(state, "update", first), rows),
         environment=environment,
-        pulls=state.pulls + chosen.sum_by_arm(np.int32(1), state.space.arms),
+        pulls=state.pulls + rows.sum_by_arm(np.int32(1), state.space.arms),
         fault=jnp.minimum(state.fault, fault),
         totals=totals,
         carries={name: (totals[name] - state.totals[name]) - added[name] for name in added},
@@ -161,7 +171,6 @@ def _play_rounds(plan: Plan, state: State, first: Array, last: Array) -> tuple[A
                 environment,
             )
         return stepped, (
-            Rows(decision.arm, None, jnp.broadcast_to(real, decision.arm.shape)),
             rows._replace(valid=rows.valid & real),
             {name: jnp.where(real, value, 0) for name, value in metrics.items()},
             jnp.where(real, _fault(state.space, decision, rows, round), NO_FAULT),
@@ -185,9 +194,9 @@ def _play_rounds(plan: Plan, state: State, first: Array, last: Array) -> tuple[A
     else:
         environment, played = state.environment, lax.map(play_piece, rounds.reshape(pieces, -1))
         played = jax.tree.map(_merge_first_axes, played)
-    chosen, rows = jax.tree.map(lambda leaf: _merge_first_axes(leaf[: plan.batch]), played[:2])
-    metrics = {name: values.sum() for name, values in played[2].items()}
-    return environment, chosen, rows, metrics, played[3].min()
+    rows = jax.tree.map(lambda leaf: _merge_first_axes(leaf[: plan.batch]), played[0])
+    metrics = {name: values.sum() for name, values in played[1].items()}
+    return environment, rows, metrics, played[2].min()
 
 
 def _play_round(

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit import checks
+from bayesbandit.analysis import StopRule
 from bayesbandit.beliefs.weighted import NOT_FINITE
 from bayesbandit.core import Environment, Problem
 from bayesbandit.simulation.runner import Run
@@ -28,17 +29,22 @@ class Result:
         How often each arm was pulled, by policy, replicate and arm.
     diagnostics
         For approximate posteriors, counts by policy and replicate: `refits`, `poor_fits`, and each
-        kind of trouble.
+        kind of trouble. For `DATS`, which arms it `removed`.
     precision
         "float32" or "float64".
     """
 
     def __init__(
-        self, runs: list[Run], problem: Problem, marks: np.ndarray, environment: Environment
+        self,
+        runs: list[Run],
+        problem: Problem,
+        marks: np.ndarray,
+        environment: Environment,
+        stop: StopRule | None,
     ) -> None:
         import xarray as xr
 
-        self._problem, self._environment = problem, environment
+        self._problem, self._environment, self._stop = problem, environment, stop
         self._rows = {run.name: run.rows for run in runs}
         self.precision = "float64" if runs[0].plan.float64 else "float32"
         coords = {"policy": _index(self._rows), "replicate": np.arange(runs[0].replicates)}
@@ -50,23 +56,9 @@ class Result:
             for name in list(runs[0].metrics)
         }
         self.metrics = xr.Dataset(sums, coords | {"round": marks})
-        counted = {
-            name: None
-            for run in runs
-            for name in run.diagnostics
-            if not name.startswith(NOT_FINITE)
-        }
-        none = np.zeros(runs[0].replicates)
-        self.diagnostics = xr.Dataset(
-            {
-                name: (
-                    ("policy", "replicate"),
-                    np.stack([run.diagnostics.get(name, none) for run in runs]),
-                )
-                for name in counted
-            },
-            coords,
-        )
+        self.diagnostics = _diagnostics(runs).assign_coords(coords)
+        if "arm" in self.diagnostics.dims:
+            self.diagnostics = self.diagnostics.assign_coords(arm=_index(problem.labels))
         pulls = _stacked([run.pulls for run in runs])
         self.pulls = xr.DataArray(pulls, coords | {"arm": _index(problem.labels)}, name="pulls")
 
@@ -110,6 +102,34 @@ class Result:
             table["poor_fit_share"] = (self.diagnostics["poor_fits"].values > 0).mean(axis=1)
         return table.set_axis(pd.Index(names, name="policy", tupleize_cols=False))
 
+    def stopping(self) -> pd.DataFrame:
+        """How the rule given as `stop=` did, by policy.
+
+        `power` is the share of replicates that stopped with a right decision, and `wrong` the share
+        that stopped with a wrong one; each has a standard error. `median_round` is when half had
+        stopped, and is infinite if half never did. `mean_round` counts those as the whole run.
+        """
+        if self._stop is None:
+            raise ValueError(
+                "No stopping rule was watched. Run simulate again with stop=StopRule()."
+            )
+        stopped, rounds = (
+            self.diagnostics["winner"].values >= 0,
+            self.diagnostics["stop_round"].values,
+        )
+        right = self.diagnostics["winner_lead"].values + self._stop.margin > 0
+        table: dict[str, Any] = {}
+        for name, share in (("power", stopped & right), ("wrong", stopped & ~right)):
+            table |= {
+                name: share.mean(axis=1),
+                f"{name}_se": pd.DataFrame(share * 1.0).sem(axis=1).values,
+            }
+        table["median_round"] = np.quantile(
+            np.where(stopped, rounds, np.inf), 0.5, axis=1, method="lower"
+        )
+        table["mean_round"] = rounds.mean(axis=1)
+        return pd.DataFrame(table, pd.Index(list(self._rows), name="policy", tupleize_cols=False))
+
     def plot(
         self,
         what: str = "regret",
@@ -131,7 +151,7 @@ class Result:
         """
         from bayesbandit import plots
 
-        level = checks.number("level", level, above=0, least=0, most=0.9999)
+        level = checks.level(level)
         known = ["best_share", "pulls", *self.metrics]
         if what not in known:
             raise ValueError(f"what is {what!r}. {checks.suggestion(what, known)}")
@@ -201,6 +221,23 @@ class Result:
 
     def _repr_html_(self) -> str:
         return f"<p>{self._title()}</p>{self.summary().to_html(float_format='{:.4g}'.format)}"
+
+
+def _diagnostics(runs: list[Run]) -> "xr.Dataset":
+    """Every policy's diagnostics, with zeros for the policies that lack one."""
+    import xarray as xr
+
+    examples = {name: values for run in runs for name, values in run.diagnostics.items()}
+    return xr.Dataset(
+        {
+            name: (
+                ("policy", "replicate", "arm")[: example.ndim + 1],
+                np.stack([run.diagnostics.get(name, 0 * example) for run in runs]),
+            )
+            for name, example in examples.items()
+            if not name.startswith(NOT_FINITE)
+        }
+    )
 
 
 def _index(labels: Iterable[Hashable]) -> np.ndarray:

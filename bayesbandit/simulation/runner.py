@@ -82,7 +82,7 @@ class Run:
     pulls
         `[replicates, arms]`.
     diagnostics
-        The policy's, `[replicates]` by name.
+        The policy's, `[replicates]` or `[replicates, arms]` by name.
     rows
         With a log, every row, as `[replicates, rows, ...]`.
     """
@@ -135,7 +135,8 @@ class Run:
                 self._check(fault, {k: v[stops.size - 1] for k, v in totals.items()}, first)
                 self._store(real, stops, totals, rows, played)
                 for name, values in diagnostics.items():
-                    self.diagnostics.setdefault(name, np.zeros(self.replicates))[real] = values
+                    shape = (self.replicates, *values.shape[:-1])
+                    self.diagnostics.setdefault(name, np.zeros(shape))[real] = values.T
             self.pulls[real] = self._fetch(state.pulls, real).T
 
     def _next_stops(self, step: int) -> np.ndarray:

@@ -3,14 +3,15 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from bayesbandit import checks
-from bayesbandit.core import Belief, Environment, Policy, Problem
+from bayesbandit.analysis.anytime import StopRule, watched
+from bayesbandit.core import Belief, Component, Environment, Policy, Problem
 from bayesbandit.inference import FitWarning
 from bayesbandit.models import Model
 from bayesbandit.simulation import runner
@@ -30,6 +31,7 @@ def simulate(
     seed: int,
     record: int | Sequence[int] = 100,
     log: bool = False,
+    stop: StopRule | None = None,
     precision: Literal["auto", "float64"] = "auto",
     progress: bool | None = None,
     workers: int | None = None,
@@ -52,6 +54,8 @@ def simulate(
         How many evenly spaced rounds to record, or a list of rounds. The last is always recorded.
     log
         Keep every row, for `Result.log`. Memory then grows with rounds x replicates.
+    stop
+        A stopping rule to check after every batch, for `Result.stopping`. Play goes on regardless.
     precision
         "auto" uses float32 where that is accurate, unless JAX is in 64-bit mode.
     progress
@@ -83,12 +87,17 @@ def simulate(
 
     with jax.enable_x64(True):
         world = _as_arrays(environment.prepare(replicates))
-        prepared = {name: _prepared(name, policy, problem) for name, policy in named.items()}
-    beliefs = {name: _beliefs(policy) for name, policy in prepared.items()}
-    iterative = {name: any(belief.iterative for belief in beliefs[name]) for name in named}
+        prepared = {
+            name: _prepared(name, watched(policy, stop), problem) for name, policy in named.items()
+        }
+    parts = {name: list(_parts((policy, problem.space))) for name, policy in prepared.items()}
+    iterative = {
+        name: any(isinstance(p, Belief) and p.iterative for p in parts[name]) for name in named
+    }
     float64 = (
         precision == "float64"
         or jax.enable_x64.value
+        or any(part.needs_float64 for name in named for part in parts[name])
         or needs_float64(problem, rounds, (world, list(prepared.values())), any(iterative.values()))
     )
     study = runner.Study(world, _as_arrays(problem.space), seed, rounds, replicates, marks)
@@ -96,21 +105,26 @@ def simulate(
     for name, policy in prepared.items():
         state = max(np.size(leaf) for leaf in jax.tree.leaves((policy, 0)))
         width = max(
-            problem.arms * math.prod(problem.x_shape or ()), 0 if iterative[name] else state
+            problem.arms * math.prod(problem.x_shape or ()),
+            problem.arms * max(part.work for part in parts[name]),
+            0 if iterative[name] else state,
         )
         shape = runner.Shape(width, replicates, batch, alone=iterative[name])
         runs.append(
             runner.Run(name, policy, study, runner.make_plan(shape, workers, bool(log), float64))
         )
     runner.play(runs, workers, progress)
-    result = Result(runs, problem, marks, environment)
+    result = Result(runs, problem, marks, environment, stop)
     _warn_of_poor_fits(runs)
     return result
 
 
-def _beliefs(policy: Policy) -> list[Belief]:
-    nodes = jax.tree.leaves(policy, is_leaf=lambda node: isinstance(node, Belief))
-    return [node for node in nodes if isinstance(node, Belief)]
+def _parts(tree: Any) -> Iterator[Component]:
+    """All the components in a tree, nested ones too."""
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Component)):
+        if isinstance(node, Component):
+            yield node
+            yield from _parts([getattr(node, field.name) for field in dataclasses.fields(node)])
 
 
 def _warn_of_poor_fits(runs: list[runner.Run]) -> None:

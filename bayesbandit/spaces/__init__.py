@@ -1,5 +1,6 @@
 """Action spaces, which turn scores into the arms to pull."""
 
+from bayesbandit.spaces.minimax import Minimax
 from bayesbandit.spaces.top_k import TopK
 
-__all__ = ["TopK"]
+__all__ = ["Minimax", "TopK"]

@@ -21,6 +21,10 @@ POLICIES = {
     "KLUCB": bb.KLUCB(),
     "BayesUCB": bb.BayesUCB(BETA),
     "Exp3": bb.Exp3(),
+    "VBOS": bb.VBOS(BETA),
+    "DATS": bb.DATS(),
+    "TopTwoThompson": bb.TopTwoThompson(BETA),
+    "WithPropensities": bb.WithPropensities(bb.UCB()),
 }
 THREE = problem(3)
 

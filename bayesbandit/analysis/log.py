@@ -1,0 +1,188 @@
+"""Read a log, and find what it shows about how its arms were chosen."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayesbandit import checks, tables
+from bayesbandit.core import Support
+
+_COLUMNS = {
+    "arm": "arm",
+    "reward": "reward",
+    "propensity": "propensity",
+    "batch": "batch",
+    "probs": "p_",
+}
+_BOOKKEEPING = ("id", "round", "time")
+_ROUNDING = 0.011  # probabilities may have been saved to two decimals
+_PROBABILITY = Support(np.nextafter(0, 1), 1)
+
+
+class AnalysisWarning(UserWarning):
+    """A log supports only part of what was asked, or supports it weakly."""
+
+
+class Log(NamedTuple):
+    """A checked log of N rows and K arms.
+
+    Attributes
+    ----------
+    propensity, probs
+        The chosen arm's probability `[N]` and every arm's `[N, K]`, where the log has them.
+    context_free
+        Whether the probabilities are known not to depend on a row's own context.
+    kept
+        Which of the table's rows these are. Those that were blank throughout are left out.
+    """
+
+    labels: checks.Labels
+    arm: np.ndarray
+    reward: np.ndarray
+    propensity: Any
+    probs: Any
+    context_free: bool
+    table: pd.DataFrame
+    kept: np.ndarray
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.arm, minlength=len(self.labels))
+
+    @property
+    def is_binary(self) -> bool:
+        return bool(((self.reward == 0) | (self.reward == 1)).all())
+
+    def position(self, name: str, label: Any) -> int:
+        if label not in self.labels:
+            raise ValueError(
+                f"{name} is {label!r}, which is not an arm. {checks.suggestion(label, self.labels)}"
+            )
+        return self.labels.index(label)
+
+    def features(self, columns: str | Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+        """The named context columns as numbers `[N, d]`, with a column for each value of text."""
+        encoded: dict[str, np.ndarray] = {}
+        for name in [columns] if isinstance(columns, str) else columns:
+            encoded |= tables.encoded(
+                name, str(name), _column(self.table, name, "context"), self.kept
+            )
+        checks.memory("The contexts", 24.0 * len(encoded) * self.arm.size, "Use fewer columns.")
+        return np.stack([*encoded.values()], axis=1, dtype=float), tuple(encoded)
+
+
+def read(
+    log: Any,
+    names: Mapping[str, str],
+    context_free: bool | None = None,
+    needs_propensity: bool = True,
+) -> Log:
+    """`names` replaces any of the default column names; "probs" is the prefix of `p_<arm>`."""
+    for name in names:
+        if name not in _COLUMNS:
+            raise TypeError(f"There is no option {name!r}. {checks.suggestion(name, _COLUMNS)}")
+    if not (hasattr(log, "columns") or isinstance(log, Mapping)):
+        raise TypeError(f"log must be a DataFrame, but it is {checks.brief(log)}.")
+    table, given, names = tables.frame(log), set(names), _COLUMNS | dict(names)
+    kept = table.notna().any(axis=1).to_numpy()
+    arm, labels = tables.categories(
+        names["arm"], _column(table, names["arm"], "arm"), kept, checks.MOST_ARMS
+    )
+    if arm.size == 0:
+        raise ValueError("log has no rows.")
+
+    def numbers(role: str, name: str, support: Support | None = None) -> np.ndarray:
+        return tables.numbers(name, _column(table, name, role), support, kept)[kept]
+
+    reward = numbers("reward", names["reward"])
+    vector = [name for name in table.columns if str(name).startswith(names["probs"])]
+    probs, propensity = None, None
+    if {f"{names['probs']}{label}" for label in labels} <= set(vector):
+        seen = {f"{names['probs']}{label}": label for label in labels}
+        probs = np.stack([numbers("probs", name, Support(0, 1)) for name in seen], axis=1)
+        if len(vector) > len(seen) and abs(probs.sum(axis=1) - 1).max() > 1e-6:
+            probs = np.stack([numbers("probs", name, Support(0, 1)) for name in vector], axis=1)
+        else:
+            vector = [name for name in vector if name in seen]
+            probs = probs[:, [list(seen).index(name) for name in vector]]
+        # Arms that were never pulled are known only from their columns.
+        ordered = tuple(
+            seen.get(name, _unseen(name[len(names["probs"]) :], labels)) for name in vector
+        )
+        arm, labels = np.array([ordered.index(label) for label in labels])[arm], ordered
+        propensity = probs[np.arange(arm.size), arm]
+    if names["propensity"] in table and (
+        needs_propensity or table[names["propensity"]].notna().any()
+    ):
+        if table[names["propensity"]].isna().all():
+            raise ValueError(
+                f"Column {names['propensity']!r} is NaN from row 0 on. Wrap the policy as "
+                "WithPropensities(policy), or use estimate(log, anytime=True), which needs none."
+            )
+        propensity = numbers("propensity", names["propensity"], _PROBABILITY)
+    elif needs_propensity and (propensity is None or "propensity" in given):
+        _column(table, names["propensity"], "propensity")
+    if probs is not None:
+        _check_probs(probs, arm, propensity, kept.nonzero()[0])
+    has_batch = "batch" in given or names["batch"] in table
+    batch = _column(table, names["batch"], "batch")[kept] if has_batch else None
+    if context_free is None:
+        known = {*names.values(), *vector, *_BOOKKEEPING}
+        bare = all(name in known or table[name].isna().all() for name in table.columns)
+        context_free = _shows_no_context(batch, arm, propensity, probs, bare)
+    return Log(labels, arm, reward, propensity, probs, bool(context_free), table, kept)
+
+
+def _column(table: pd.DataFrame, name: str, role: str) -> pd.Series:
+    if name not in table:
+        raise ValueError(
+            f"log has no column {name!r}. {checks.suggestion(name, table.columns)} Name it with "
+            f"{role}=. If the names look wrong, check the file's separator and header row."
+        )
+    return table[name]
+
+
+def _unseen(text: str, labels: checks.Labels) -> Any:
+    return int(text) if isinstance(labels[0], int) and text.lstrip("-").isdigit() else text
+
+
+def _check_probs(probs: np.ndarray, arm: np.ndarray, propensity: Any, rows: np.ndarray) -> None:
+    chosen, sums = probs[np.arange(arm.size), arm], probs.sum(axis=1)
+    faults = {
+        "do not sum to 1": abs(sums - 1) > _ROUNDING * max(1, probs.shape[1] / 2),
+        "give the chosen arm a probability of 0": chosen == 0,
+        "disagree with the propensity": abs(chosen - propensity) > _ROUNDING * np.sqrt(propensity),
+    }
+    for fault, bad in faults.items():
+        if bad.any():
+            raise ValueError(
+                f"The arms' probabilities in row {rows[bad.argmax()]} {fault}: they are "
+                f"{checks.brief(probs[bad.argmax()].tolist())}. Log them unrounded, for every arm."
+            )
+
+
+def _shows_no_context(batch: Any, arm: np.ndarray, propensity: Any, probs: Any, bare: bool) -> bool:
+    """Whether the log is evidence that no row's probabilities depended on its own context.
+
+    Batches whose rows share their probabilities are. So are batches of one row, and logs without
+    propensities, if the log is `bare` of columns that could be contexts.
+    """
+    if propensity is None:
+        return bare
+    values = propensity[:, None] if probs is None else probs
+    codes = (
+        np.zeros(arm.size, np.int64)
+        if batch is None
+        else pd.factorize(batch, use_na_sentinel=False)[0]
+    )
+    if probs is None:
+        codes = pd.factorize(codes * (arm.max() + 1) + arm)[0]
+    example = np.zeros(codes.max() + 1, np.int64)
+    example[codes] = np.arange(arm.size)
+    if example.size < arm.size and not np.allclose(
+        values, values[example[codes]], rtol=1e-5, atol=0
+    ):
+        return False
+    return example.size <= arm.size / 2 or (batch is not None and bare)

@@ -1,0 +1,106 @@
+"""Policies that weigh what a pull would reveal about the best arm."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import log_ndtr
+
+from bayesbandit import checks, random
+from bayesbandit.core import Belief, Context, Decision, Problem, Space
+from bayesbandit.core.interfaces import JOINT_DRAWS
+from bayesbandit.models import Model
+from bayesbandit.policies.learning import (
+    BeliefPolicy,
+    draw_from,
+    require_single_arms,
+    required_model,
+)
+
+_RESOLVED = 0.01  # the least chance of a challenger that draws and quadrature resolve
+
+
+class TopTwoThompson(BeliefPolicy):
+    """For finding the best arm, not for earning: Thompson sampling's choice, or its challenger.
+
+    With probability `beta` it takes the arm that wins one posterior draw. Otherwise it takes the
+    first other arm to win a later draw (Russo, 2016). These probabilities are computed, so nothing
+    is redrawn. Once challengers hold under 1%, they are weighed by a normal approximation.
+    """
+
+    beta: float
+    work: ClassVar[int] = 64
+
+    def __init__(self, model: Model | Belief, beta: float = 0.5, inference: Any = "auto") -> None:
+        self.model, self.inference = required_model(model, "TopTwoThompson"), inference
+        self.beta = checks.number("beta", beta, least=0, most=1)
+
+    def prepare(self, problem: Problem) -> Self:
+        require_single_arms(problem, "TopTwoThompson")
+        checks.count("the number of arms for TopTwoThompson", problem.arms, least=2)
+        return super().prepare(problem)
+
+    def act(self, key: Array, context: Context, space: Space) -> Decision:
+        best_key, draw_key = random.split(key)
+        best = self.belief.best_probs(best_key, context)
+        leads = jnp.arange(best.size) == best.argmax()
+        rest = jnp.where(leads, 0, best)
+        mean, sd = self.belief.marginals(context).cumulants()[:2]
+        gap, variance = (
+            jnp.where(leads, mean, 0).sum() - mean,
+            jnp.where(leads, sd**2, 0).sum() + sd**2,
+        )
+        z = jnp.clip(gap / jnp.sqrt(variance + jnp.finfo(mean.dtype).tiny), -1e6, 1e6)
+        far = jax.nn.softmax(jnp.where(leads, -jnp.inf, log_ndtr(-z)))
+        challenger = jnp.where(
+            rest.sum() < _RESOLVED, far, rest / jnp.maximum(rest.sum(), _RESOLVED)
+        )
+        odds = rest / (1 - rest)
+        second = best.max() * challenger + best * (odds.sum() - odds)
+        return draw_from(draw_key, self.beta * best + (1 - self.beta) * second)
+
+
+class IDS(BeliefPolicy):
+    """Variance-based information-directed sampling (Russo and Van Roy, 2018).
+
+    It minimises (expected regret)^2 / information over mixtures of two arms. An arm's information
+    is the variance of its expected reward given which arm is best. Both come from posterior draws.
+    """
+
+    work: ClassVar[int] = JOINT_DRAWS
+
+    def __init__(self, model: Model | Belief, inference: Any = "auto") -> None:
+        self.model, self.inference = required_model(model, "IDS"), inference
+
+    def prepare(self, problem: Problem) -> Self:
+        require_single_arms(problem, "IDS")
+        checks.count("the number of arms for IDS", problem.arms, most=2000)
+        return super().prepare(problem)
+
+    def act(self, key: Array, context: Context, space: Space) -> Decision:
+        joint_key, tie_key, draw_key = random.split(key, 3)
+        joint = self.belief.joint(joint_key, context)
+        losses = joint.draws.max(axis=0) - joint.draws
+        regret = (losses * joint.weights).sum(axis=1)
+        wins = joint.wins()
+        centred = joint.draws - (joint.draws * joint.weights).sum(axis=1, keepdims=True)
+        chance = wins.sum(axis=1)
+        information = ((centred @ wins.T) ** 2 / jnp.where(chance > 0, chance, 1)).sum(axis=1)
+        return draw_from(draw_key, least_ratio(tie_key, regret, information))
+
+
+def least_ratio(key: Array, regret: Array, information: Array) -> Array:
+    """The probabilities `[K]` that minimise (p . regret)^2 / (p . information)."""
+    scale = jnp.where(regret.max() > 0, regret.max(), 1)
+    regret, information = regret / scale, information / scale / scale
+    more_regret, more_information = regret[:, None] - regret, information[:, None] - information
+    # The ratio is convex along the line from arm j to arm i, and is least at this share of i.
+    share = regret / more_regret - 2 * information / more_information
+    share = jnp.where((more_regret > 0) & (more_information > 0), jnp.clip(share, 0, 1), 0)
+    mixed = regret + share * more_regret
+    ratio = jnp.where(mixed == 0, 0, mixed**2 / (information + share * more_information + 1e-30))
+    pair = random.argmax(key, -ratio.ravel())
+    first, second = (jnp.arange(regret.size) == arm for arm in divmod(pair, regret.size))
+    chosen = jnp.where(pair < 0, jnp.nan, share.ravel()[pair])
+    return chosen * first + (1 - chosen) * second

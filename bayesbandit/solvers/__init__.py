@@ -1,0 +1,1 @@
+"""Optimisation over the simplex: VBOS, with or without constraints, and matrix games."""

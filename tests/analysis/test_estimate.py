@@ -1,0 +1,273 @@
+import io
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, special, stats
+
+import bayesbandit as bb
+from bayesbandit.analysis import anytime, weights
+from bayesbandit.beliefs import Tally
+from tests import coverage
+from tests.test_estimators import by_the_formula
+
+
+def make_log(probs, reward_of, rng, **extra):
+    arm = (rng.random((len(probs), 1)) > probs.cumsum(axis=1)).sum(axis=1)
+    columns = {"arm": arm, "reward": reward_of(arm), "propensity": probs[np.arange(len(arm)), arm]}
+    return pd.DataFrame(columns | {f"p_{a}": p for a, p in enumerate(probs.T)} | extra)
+
+
+def drifting(size=300, seed=0):
+    rng = np.random.default_rng(seed)
+    probs = rng.dirichlet([5] * 3, size)
+    return make_log(
+        probs, lambda arm: (rng.random(size) < 0.3 + 0.2 * arm) * 1, rng, batch=range(size)
+    )
+
+
+def contextual(seed, size=2000):
+    """Arm 0 is pulled mostly where it is good. Its mean is 0.5."""
+    rng = np.random.default_rng(seed)
+    good = rng.random(size) < 0.5
+    probs = np.where(good[:, None], [0.9, 0.1], [0.1, 0.9])
+    return make_log(
+        probs, lambda arm: (rng.random(size) < np.where(good, 0.95, 0.05)) * 1, rng, segment=good
+    )
+
+
+@pytest.mark.parametrize("kind", ["constant", "two-point", "equal"])
+def test_means_and_contrasts_equal_the_formulas(kind):
+    log = drifting()
+    probs = log.filter(like="p_").to_numpy()
+    h = {"constant": np.sqrt(probs), "two-point": weights.two_point(probs, 0.7), "equal": probs**0}[
+        kind
+    ]
+    mean, errors = by_the_formula(log.arm.to_numpy(), log.reward.to_numpy(), probs, h)
+    table, differences = bb.estimate(log, weights=kind), bb.estimate(log, weights=kind, control=1)
+    np.testing.assert_allclose(table[["estimate", "se"]].T, [mean, np.linalg.norm(errors, axis=0)])
+    expected = [mean[[0, 2]] - mean[1], np.linalg.norm(errors[:, [0, 2]] - errors[:, [1]], axis=0)]
+    np.testing.assert_allclose(differences[["estimate", "se"]].T, expected)
+    assert (
+        ((differences.upper - differences.lower) / (3.92 * differences.se))
+        .between(0.99, 1.25)
+        .all()
+    )
+    assert table.n.tolist() == np.bincount(log.arm).tolist()
+    assert (table.method == f"AIPW, {kind} weights").all()
+
+
+def test_two_point_fixture():
+    probs = np.array([[0.5], [0.4], [0.2], [0.1]])
+    np.testing.assert_allclose(
+        weights.two_point(probs, 0.7)[:, 0], [0.392993, 0.319588, 0.213038, 0.144515], atol=1e-6
+    )
+
+
+def test_lagged_weights_ignore_their_own_row():
+    probs = np.random.default_rng(0).dirichlet([1, 1], 50)
+    changed = np.r_[probs[:30], probs[30:, ::-1]]
+    np.testing.assert_array_equal(weights.lagged(probs)[:31], weights.lagged(changed)[:31])
+    np.testing.assert_allclose(weights.lagged(np.full((9, 2), 0.5)), np.sqrt(0.5))
+
+
+def test_a_fixed_split_gives_about_the_textbook_interval():
+    rng = np.random.default_rng(0)
+    log = make_log(np.full((40_000, 2), 0.5), lambda arm: 1e9 + rng.normal(arm), rng)
+    interval = stats.ttest_1samp(log.reward[log.arm == 1] - 1e9, 0).confidence_interval()
+    for columns in (log, log[["arm", "reward", "propensity"]]):
+        np.testing.assert_allclose(
+            bb.estimate(columns).loc[1, ["lower", "upper"]].astype(float) - 1e9,
+            interval,
+            atol=0.002,
+        )
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda log: log,
+        lambda log: log.drop(columns="segment"),
+        lambda log: log.assign(batch=range(len(log))),
+        lambda log: log.drop(columns="segment").assign(batch=log.index // 100),
+        lambda log: log[["arm", "reward", "propensity"]],
+    ],
+)
+def test_contexts_do_not_bias_the_estimate(view):
+    log = view(contextual(0, 20_000))
+    row = bb.estimate(log).loc[0]
+    assert abs(row.estimate - 0.5) < 4 * row.se < 0.05
+    row = bb.estimate(log, anytime=True).loc[0]
+    assert 0.4 < row.lower < 0.5 < row.upper < 0.6
+    with pytest.raises(ValueError, match="weights='auto'"):
+        bb.estimate(log, weights="constant")
+
+
+@pytest.mark.parametrize(
+    "scenario", [("Gaussian", "separated", False), ("2% Bernoulli", "tied", True)], ids=str
+)
+def test_coverage(scenario):
+    """The benchmark `evidence.long_coverage` holds every scenario to 93% over 2,000 logs."""
+    table = coverage.measure(*scenario, 300)
+    assert coverage.least_coverage(table) >= 0.95 - 4 * np.sqrt(0.05 * 0.95 / 300)
+    assert scenario[2] or coverage.width_ratio(table) <= 1.25
+
+
+def test_normal_mixture_fixture():
+    assert anytime.normal_mixture_radius(100.0, 0.05, 10.0) == pytest.approx(0.303781, abs=1e-6)
+
+
+@pytest.mark.parametrize(("wins", "count"), [(0, 5), (3, 10), (40, 2000), (3e6, 1e7)])
+def test_bernoulli_mixture(wins, count, float64):
+    def excess(p):
+        mixture = special.betaln(wins + 0.5, count - wins + 0.5) - special.betaln(0.5, 0.5)
+        return mixture - special.xlogy(wins, p) - special.xlog1py(count - wins, -p) + np.log(0.05)
+
+    found = np.ravel(
+        bb.StopRule().intervals(Tally(jnp.array([count * 1.0]), jnp.array([wins * 1.0])))
+    )
+    low = optimize.brentq(excess, 1e-12, wins / count) if wins else 0
+    np.testing.assert_allclose(
+        found, [low, optimize.brentq(excess, wins / count, 1 - 1e-12)], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_anytime_intervals_rarely_ever_miss(binary):
+    means = np.array([0.02, 0.5, 0.52])
+    world, rule = (
+        (bb.envs.Bernoulli(means), bb.StopRule())
+        if binary
+        else (bb.envs.Gaussian(means), bb.StopRule(scale=1))
+    )
+    model = bb.models.BetaBernoulli() if binary else bb.models.NormalNormal()
+
+    class Missing(bb.Thompson):
+        missed: bool = False
+
+        def __init__(self, model):
+            self.model, self.inference, self.missed = model, "auto", False
+
+        def update(self, key, rows):
+            updated = super().update(key, rows)
+            lower, upper = rule.intervals(updated.belief.tally)
+            return updated.replace(missed=self.missed | ((lower > means) | (upper < means)).any())
+
+        def diagnostics(self):
+            return {"missed": self.missed}
+
+    result = bb.simulate(
+        Missing(model), world, rounds=5000, replicates=2000, seed=0, progress=False
+    )
+    print(f"ever missed {result.diagnostics.missed.mean().item():.3f}")
+    assert 0 < result.diagnostics.missed.mean() <= 0.05
+
+
+def test_weighted_bounds_rarely_ever_miss():
+    missed = []
+    for seed in range(500):
+        log = contextual(seed)
+        weight = ((log.arm == 0) / log.propensity).to_numpy()
+        bounds = [
+            anytime.weighted_lower_bounds(weight * r, 0.025)
+            for r in (log.reward.to_numpy(), 1 - log.reward.to_numpy())
+        ]
+        missed.append(np.max(bounds) > 0.5)
+        assert min(bound[-1] for bound in bounds) > 0.2
+    print(f"ever missed {np.mean(missed):.3f}")
+    assert np.mean(missed) <= 0.05
+
+
+def test_stopping_rules_in_a_simulation():
+    def stopping(means, rule):
+        result = bb.simulate(
+            bb.Uniform(),
+            bb.envs.Bernoulli(means),
+            rounds=2000,
+            replicates=300,
+            batch=50,
+            seed=0,
+            stop=rule,
+            log=True,
+        )
+        return result, result.stopping().iloc[0]
+
+    result, apart = stopping([0.3, 0.5], bb.StopRule())
+    assert (apart.power > 0.95, apart.wrong) == (True, 0)
+    log, first = result.log(replicate=7), int(result.diagnostics.stop_round[0, 7])
+    assert [bb.StopRule().winner(log[:end]) for end in (first - 50, first)] == [None, 1]
+    tied = stopping([0.5, 0.5], bb.StopRule())[1]
+    assert (tied.power, tied.median_round) == (0, np.inf)
+    assert tied.wrong <= 0.05
+    assert stopping([0.5, 0.5], bb.StopRule(margin=0.2))[1].power > 0.95
+
+
+def test_logs_that_lack_something():
+    world = bb.envs.Gaussian([0, 0.5])
+    policies = {"UCB": bb.UCB(), "TS": bb.Thompson(bb.models.NormalNormal())}
+    result = bb.simulate(policies, world, rounds=500, replicates=1, seed=0, log=True)
+    with pytest.warns(bb.AnalysisWarning, match="give bounds= or scale="):
+        assert bb.estimate(result.log("UCB")).lower.isna().all()
+    assert (bb.estimate(result.log("UCB"), scale=1).method == "anytime").all()
+    with pytest.raises(ValueError, match="WithPropensities"):
+        bb.estimate(result.log("TS"))
+    with pytest.raises(ValueError, match="need bounds="):
+        bb.estimate(result.log("TS"), anytime=True)
+    table = bb.estimate(result.log("TS"), anytime=True, scale=1)
+    difference = bb.estimate(result.log("TS"), anytime=True, scale=1, control=0).iloc[0]
+    assert (difference.lower, difference.upper) == (
+        table.lower[1] - table.upper[0],
+        table.upper[1] - table.lower[0],
+    )
+
+
+def test_an_arm_that_was_never_pulled():
+    log = pd.DataFrame(
+        {"arm": [0] * 9, "reward": [0, 1, 1] * 3, "propensity": 0.99, "p_0": 0.99, "p_1": 0.01}
+    )
+    row = bb.estimate(log).loc[1]
+    assert (row.lower, row.upper, row.n, row.method) == (0, 1, 0, "too few pulls")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *[
+            ({"propensity": value}, f"propensity must be .*row 4 has {value}")
+            for value in (-0.69, 0, 1.5, np.nan)
+        ],
+        ({"reward": np.nan}, "reward must be any number, but row 4"),
+        ({"arm": np.nan}, "arm is missing in row 4"),
+        ({"p_0": 0.99}, "row 4 do not sum to 1"),
+        ({"propensity": 0.99}, "row 4 disagree"),
+    ],
+)
+def test_bad_rows_are_named(change, message):
+    log = drifting().astype(float)
+    log.loc[4, list(change)] = list(change.values())
+    with pytest.raises(ValueError, match=message):
+        bb.estimate(log)
+
+
+def test_foreign_logs():
+    log = drifting()
+    names = {"arm": "variant", "reward": "click", "propensity": "chance", "batch": "day"}
+    foreign = log.rename(columns=names).rename(columns=lambda name: name.replace("p_", "prob "))
+    saved = pd.read_csv(io.StringIO(foreign.to_csv(index=False) + ",,,,,,\n"))
+    pd.testing.assert_frame_equal(bb.estimate(saved, **names, probs="prob "), bb.estimate(log))
+    with pytest.raises(ValueError, match="no column 'propensity'"):
+        bb.estimate(log[["arm", "reward"]])
+    with pytest.raises(ValueError, match="only in case or spaces"):
+        bb.estimate(log.assign(arm=log.arm.map({0: "a", 1: "A ", 2: "b"})))
+    with pytest.raises(TypeError, match="Did you mean 'reward'"):
+        bb.estimate(log, rewards="click")
+
+
+def test_forest_plot(figures):
+    table = bb.estimate(drifting(), control=0)
+    ax = bb.plots.forest(table)
+    np.testing.assert_allclose(
+        np.array(ax.collections[0].get_segments())[:, :, 0], table[["lower", "upper"]]
+    )
+    assert "Difference from 0 (95% interval)" in ax.get_xlabel()
