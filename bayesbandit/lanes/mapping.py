@@ -1,12 +1,14 @@
 """Evaluate a traced function over many lanes at once, one operation at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from bayesbandit.lanes import lapack
 from bayesbandit.lanes.graph import flatten
 from bayesbandit.lanes.operations import apply, bind
 from bayesbandit.lanes.values import Lanes, count_lanes, is_lanes, one_lane, spread
@@ -43,6 +45,8 @@ def _evaluate(closed: Any, arguments: Sequence[Any]) -> list[Any]:
         with equation.ctx.manager:
             if name in _CONTROL_FLOW and not equation.effects:
                 results = _CONTROL_FLOW[name](equation, operands)
+            elif lapack.is_risky(equation, operands):
+                results = lapack.in_turn(equation, partial(bind, equation), operands)
             elif count_lanes(operands) is None:
                 results = bind(equation, *operands)
             else:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bayesbandit as bb
+from bayesbandit import lanes
 from tests import zoo
 
 pytestmark = pytest.mark.slow
@@ -35,7 +36,21 @@ def test_batting(data):
     case, rows = zoo.batting(data)
     model, reference = bb.Model(case.function, case.arms), zoo.long_nuts(case, rows)
     assert_close(model.fit(rows.arm, rows.reward), rows, reference)
-    assert_close(zoo.one_by_one(model, rows, step=100), rows, reference)
+
+    # There are too many rows for a Python loop, so they are fed one by one in a compiled one.
+    def feed(belief, rows):
+        def step(belief, row):
+            key, arm, reward = row
+            return belief.update(key, bb.Rows(arm[None], reward[None], np.ones(1, bool))), None
+
+        return jax.lax.scan(step, belief, rows)[0]
+
+    posterior = model.fit(rows.arm[:1], rows.reward[:1])
+    with jax.enable_x64(True):
+        keys = jax.random.split(jax.random.key(0), rows.arm.size - 1)
+        rest = keys, rows.arm[1:].astype("int32"), rows.reward[1:] * 1.0
+        posterior._belief = jax.device_get(lanes.jit(feed)(posterior._belief, rest))
+    assert_close(posterior, rows, reference)
 
 
 def test_intervals_cover_truth_drawn_from_the_prior():

@@ -69,6 +69,10 @@ FUNCTIONS = {
     "gradient of a lookup": lambda v, m, i: jax.grad(
         lambda m: (m.T[jnp.array([i, 0, i])] ** 2 * v[:3]).sum()
     )(m),
+    "factorisations": lambda v, m, i: (
+        jnp.linalg.solve(m @ m.T + jnp.eye(3), v[:3]),
+        jnp.linalg.eigvalsh(jnp.stack([m @ m.T, m[:, :3].T @ m[:, :3]])),
+    ),
     "cond": lambda v, m, i: (
         lax.cond(v[0] > 0, lambda: (v * 2, 1), lambda: (m[0], 2)),
         lax.switch(i, [jnp.sin, jnp.cos, jnp.ones_like], v),
@@ -121,3 +125,14 @@ def test_results_that_do_not_vary_stay_shared():
     varying, shared = lanes.vmap(lambda a, b: (a + b, b * 2))(lanes.Lanes(jnp.ones(3)), 1.0)
     assert lanes.is_lanes(varying)
     assert not lanes.is_lanes(shared)
+
+
+def test_lapack_never_gets_a_batch():
+    def solve(matrices, vector):
+        return jnp.linalg.solve(matrices[0], vector), jnp.linalg.cholesky(matrices)
+
+    arguments = lanes.Lanes(jnp.ones((2, 3, 3, 64))), jnp.ones(3)
+    program = jax.jit(lanes.vmap(solve)).trace(*arguments).lower().as_text()
+    calls = [line for line in program.splitlines() if "custom_call @lapack" in line]
+    assert len(calls) >= 3 or jax.default_backend() != "cpu"
+    assert not [call for call in calls if "x3x3x" in call]
