@@ -1,6 +1,7 @@
 """Columns of users' data as arrays. Errors name the row, counting from 0."""
 
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def numbers(
         row = int(bad.argmax())
         value = given[row : row + 1].tolist()[0]
         hint = (
-            " If it has a decimal comma, read the file with decimal=','."
+            " Read the file with decimal=',' or thousands=',' if need be."
             if "," in str(value)
             else ""
         )
@@ -117,6 +118,23 @@ def check_order(columns: Mapping[str, Any]) -> None:
             )
 
 
+def spelling(label: Any) -> str:
+    """A label without the differences that typing and exporting bring."""
+    text = unicodedata.normalize("NFKC", str(label)).casefold()
+    return " ".join(text.split()).strip(".\0")
+
+
+def respelled(table: pd.DataFrame, wanted: Iterable[str]) -> pd.DataFrame:
+    """The table, with any one column that spells a missing name differently renamed to it."""
+    columns: dict[str, list[Any]] = {}
+    for column in table.columns:
+        columns.setdefault(spelling(column), []).append(column)
+    missing = {name: columns.get(spelling(name), []) for name in wanted if name not in table}
+    return table.rename(
+        columns={found[0]: name for name, found in missing.items() if len(found) == 1}
+    )
+
+
 def frame(table: Any) -> pd.DataFrame:
     """A pandas or Polars table, or a dict of columns, as a DataFrame indexed by position."""
     if hasattr(table, "columns") and not isinstance(table, pd.DataFrame):
@@ -160,10 +178,11 @@ def categories(
         )
     spellings: dict[str, Any] = {}
     for category in found:
-        other = spellings.setdefault(" ".join(str(category).casefold().split()), category)
+        other = spellings.setdefault(spelling(category), category)
         if other != category and not isinstance(values.dtype, pd.CategoricalDtype):
             raise ValueError(
-                f"{name} has both {other!r} and {category!r}, which differ only in case or spaces. "
-                "Make them the same, or use .astype('category') if they really differ."
+                f"{name} has both {other!r} and {category!r}, which differ only in case or "
+                "spaces, or in how they are typed. Make them the same, or use "
+                ".astype('category') if they really differ."
             )
     return codes, tuple(found.tolist())

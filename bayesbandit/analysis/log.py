@@ -85,33 +85,24 @@ def read(
             raise TypeError(f"There is no option {name!r}. {checks.suggestion(name, _COLUMNS)}")
     if not (hasattr(log, "columns") or isinstance(log, Mapping)):
         raise TypeError(f"log must be a DataFrame, but it is {checks.brief(log)}.")
-    table, given, names = tables.frame(log), set(names), _COLUMNS | dict(names)
+    given, names = set(names), _COLUMNS | dict(names)
+    table = tables.respelled(tables.frame(log), names.values())
     kept = table.notna().any(axis=1).to_numpy()
-    arm, labels = tables.categories(
-        names["arm"], _column(table, names["arm"], "arm"), kept, checks.MOST_ARMS
-    )
+    arms = _column(table, names["arm"], "arm")
+    arm, labels = tables.categories(names["arm"], arms, kept, checks.MOST_ARMS)
     if arm.size == 0:
         raise ValueError("log has no rows.")
+    table = tables.respelled(table, (f"{names['probs']}{label}" for label in labels))
 
     def numbers(role: str, name: str, support: Support | None = None) -> np.ndarray:
         return tables.numbers(name, _column(table, name, role), support, kept)[kept]
 
-    reward = numbers("reward", names["reward"])
-    vector = [name for name in table.columns if str(name).startswith(names["probs"])]
-    probs, propensity = None, None
-    if {f"{names['probs']}{label}" for label in labels} <= set(vector):
-        seen = {f"{names['probs']}{label}": label for label in labels}
-        probs = np.stack([numbers("probs", name, Support(0, 1)) for name in seen], axis=1)
-        if len(vector) > len(seen) and abs(probs.sum(axis=1) - 1).max() > 1e-6:
-            probs = np.stack([numbers("probs", name, Support(0, 1)) for name in vector], axis=1)
-        else:
-            vector = [name for name in vector if name in seen]
-            probs = probs[:, [list(seen).index(name) for name in vector]]
-        # Arms that were never pulled are known only from their columns.
-        ordered = tuple(
-            seen.get(name, _unseen(name[len(names["probs"]) :], labels)) for name in vector
-        )
-        arm, labels = np.array([ordered.index(label) for label in labels])[arm], ordered
+    reward, probs, propensity = numbers("reward", names["reward"]), None, None
+    vector = _vector_columns(table, kept, labels, names["probs"])
+    if vector:
+        probs = np.stack([numbers("probs", name, Support(0, 1)) for name in vector], axis=1)
+        position = {label: index for index, label in enumerate(vector.values())}
+        arm, labels = np.array([position[label] for label in labels])[arm], tuple(position)
         propensity = probs[np.arange(arm.size), arm]
     if names["propensity"] in table and (
         needs_propensity or table[names["propensity"]].notna().any()
@@ -144,8 +135,32 @@ def _column(table: pd.DataFrame, name: str, role: str) -> pd.Series:
     return table[name]
 
 
-def _unseen(text: str, labels: checks.Labels) -> Any:
-    return int(text) if isinstance(labels[0], int) and text.lstrip("-").isdigit() else text
+def _vector_columns(
+    table: pd.DataFrame, kept: np.ndarray, labels: checks.Labels, prefix: str
+) -> dict[str, Any]:
+    """The arm of each `p_<arm>` column, if together they hold whole probability vectors."""
+    pulled = {f"{prefix}{label}": label for label in labels}
+    columns = [name for name in table.columns if str(name).startswith(prefix)]
+
+    def sum_to_one(names: list[str], tolerance: float) -> bool:
+        values = table.loc[kept, names].apply(pd.to_numeric, errors="coerce").to_numpy(float)
+        return bool((abs(values.sum(axis=1) - 1) <= tolerance).all())
+
+    if lacking := [label for name, label in pulled.items() if name not in table]:
+        if columns and sum_to_one(columns, _ROUNDING):
+            raise ValueError(
+                f"Arm {lacking[0]!r} was pulled, but the probabilities in {checks.brief(columns)} "
+                "leave no chance for it. Correct its spelling, or that of its column."
+            )
+        return {}
+    # Other columns with the prefix are arms that were never pulled, if the sums need them.
+    if len(columns) > len(pulled) and not sum_to_one(columns, _ROUNDING * len(columns) / 2):
+        columns = [name for name in columns if name in pulled]
+
+    def unpulled(text: str) -> Any:
+        return int(text) if isinstance(labels[0], int) and text.lstrip("-").isdigit() else text
+
+    return {name: pulled.get(name, unpulled(name.removeprefix(prefix))) for name in columns}
 
 
 def _check_probs(probs: np.ndarray, arm: np.ndarray, propensity: Any, rows: np.ndarray) -> None:

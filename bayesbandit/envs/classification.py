@@ -44,6 +44,7 @@ class Classification(Environment):
         tables.check_order({"features": features, "classes": classes})
         frame = _as_frame(features)
         if isinstance(classes, str):
+            frame = tables.respelled(frame, [classes])
             if classes not in frame:
                 raise ValueError(
                     f"features has no column {classes!r}. "

@@ -260,6 +260,10 @@ def test_foreign_logs():
         bb.estimate(log[["arm", "reward"]])
     with pytest.raises(ValueError, match="only in case or spaces"):
         bb.estimate(log.assign(arm=log.arm.map({0: "a", 1: "A ", 2: "b"})))
+    shouted = log.rename(columns=lambda name: f" {name.upper()}")
+    pd.testing.assert_frame_equal(bb.estimate(shouted), bb.estimate(log))
+    with pytest.raises(ValueError, match="Arm 7 was pulled"):
+        bb.estimate(log.assign(arm=log.arm.replace(2, 7)))
     with pytest.raises(TypeError, match="Did you mean 'reward'"):
         bb.estimate(log, rewards="click")
 
