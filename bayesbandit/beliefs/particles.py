@@ -108,13 +108,18 @@ class Particles(WeightedDraws):
 
     def log_densities(self) -> Array:
         """The unnormalised log posterior `[P]` of each draw."""
-        target = self._target(self.history.counts, 1.0)
+        target = self.target
 
         def density(position: Array) -> Array:
             point = self.coordinates.at(position)
             return point.log_priors.sum() + target.evidence(position).sum()
 
         return over_particles(density, self.cloud.positions)
+
+    @property
+    def target(self) -> Target:
+        """The posterior density, given all the rows."""
+        return self._target(self.history.counts, 1.0)
 
     @property
     def _evidence_sites(self) -> tuple[str, ...]:
@@ -134,9 +139,8 @@ class Particles(WeightedDraws):
         due = (due | demanded) & ~belief._is_broken
 
         def refit() -> tuple[Fit, Any]:
-            target = self._target(self.history.counts, 1.0)
             fit = self.engine.refit(
-                key, self.state, target, self.cloud, News(news(), gain, demanded)
+                key, self.state, self.target, self.cloud, News(news(), gain, demanded)
             )
             poor = jnp.stack([*fit.troubles.values()]).any()
             added = {"refits": np.int32(1), "poor_fits": poor, **fit.troubles}

@@ -35,6 +35,10 @@ class _Search(NamedTuple):
     is_peak: Array
     steps: Array
 
+    @property
+    def converged(self) -> Array:
+        return self.is_peak & (self.distance <= _TOLERANCE)
+
 
 class Laplace(Engine):
     """A Gaussian at the mode, which Newton's method finds, with the Hessian as its precision.
@@ -75,47 +79,54 @@ class Laplace(Engine):
 
     def refit(self, key: Array, state: None, target: Target, cloud: Cloud, news: News) -> Fit:
         coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
-        identity = jnp.eye(coordinates.size)
-
-        def evaluate(position: Array) -> tuple[Array, Array]:
-            return target.value_and_grad(position, frame)
-
-        def step(search: _Search) -> _Search:
-            value, gradient = evaluate(search.position)
-            hessian = over_particles(
-                lambda axis: jax.jvp(lambda p: evaluate(p)[1], (search.position,), (axis,))[1],
-                identity,
-            )
-            root, is_peak = _inverse_root(-hessian)
-            pull = root.T @ gradient
-            distance = jnp.linalg.norm(pull)
-
-            def is_too_far(size: Array) -> Array:
-                reached = evaluate(search.position + size * (root @ pull))[0]
-                # Close to the mode the gain is below rounding, and the full step is safe.
-                fine = (reached >= value) | ((distance < 0.3) & jnp.isfinite(reached))
-                return ~fine & (size > 2.0**-_MOST_HALVINGS)
-
-            size = lax.while_loop(is_too_far, lambda size: size / 2, jnp.ones(()))
-            position = search.position + size * (root @ pull)
-            return _Search(position, root, distance, is_peak, search.steps + 1)
-
         start = non_centred(coordinates, cloud.positions[:, likeliest(cloud, news, 1)])[:, 0]
-        found = lax.while_loop(
-            lambda search: (search.distance > _TOLERANCE) & (search.steps < _MOST_STEPS),
-            step,
-            _Search(start, identity, jnp.asarray(jnp.inf, float), jnp.asarray(False), jnp.int32(0)),
-        )
+        found = find_mode(target, start)
         noise = random.normal(key, cloud.positions.shape)
         draws = found.position[:, None] + found.root @ noise
-        misfit = over_particles(lambda draw: evaluate(draw)[0], draws) + (noise**2).sum(axis=0) / 2
+        misfit = (
+            over_particles(lambda draw: target.value_and_grad(draw, frame)[0], draws)
+            + (noise**2).sum(axis=0) / 2
+        )
         overlap = Cloud.even(draws).reweighted(jnp.nan_to_num(misfit, nan=-jnp.inf)).effective_share
-        converged = found.is_peak & (found.distance <= _TOLERANCE)
         return Fit(
             Cloud.even(centred(coordinates, draws)),
             None,
-            {"unconverged": ~converged, "not_gaussian": overlap < self.least_overlap},
+            {"unconverged": ~found.converged, "not_gaussian": overlap < self.least_overlap},
         )
+
+
+def find_mode(target: Target, start: Array) -> _Search:
+    """Climb from a non-centred `start`. The result's `root` is that of the covariance there."""
+    frame, identity = Frame.non_centred(start.size), jnp.eye(start.size)
+
+    def evaluate(position: Array) -> tuple[Array, Array]:
+        return target.value_and_grad(position, frame)
+
+    def step(search: _Search) -> _Search:
+        value, gradient = evaluate(search.position)
+        hessian = over_particles(
+            lambda axis: jax.jvp(lambda p: evaluate(p)[1], (search.position,), (axis,))[1],
+            identity,
+        )
+        root, is_peak = _inverse_root(-hessian)
+        pull = root.T @ gradient
+        distance = jnp.linalg.norm(pull)
+
+        def is_too_far(size: Array) -> Array:
+            reached = evaluate(search.position + size * (root @ pull))[0]
+            # Close to the mode the gain is below rounding, and the full step is safe.
+            fine = (reached >= value) | ((distance < 0.3) & jnp.isfinite(reached))
+            return ~fine & (size > 2.0**-_MOST_HALVINGS)
+
+        size = lax.while_loop(is_too_far, lambda size: size / 2, jnp.ones(()))
+        position = search.position + size * (root @ pull)
+        return _Search(position, root, distance, is_peak, search.steps + 1)
+
+    return lax.while_loop(
+        lambda search: (search.distance > _TOLERANCE) & (search.steps < _MOST_STEPS),
+        step,
+        _Search(start, identity, jnp.asarray(jnp.inf, float), jnp.asarray(False), jnp.int32(0)),
+    )
 
 
 def _inverse_root(precision: Array) -> tuple[Array, Array]:

@@ -186,7 +186,7 @@ class Model:
                 with jax.enable_x64(True):
                     checked = check_contract(*self._program_parts(*key), len(labels), key[1])
                     self._bindings[key] = Binding(checked, labels)
-            except (TypeError, AttributeError, IndexError) as error:
+            except (TypeError, AttributeError, IndexError, AssertionError) as error:
                 if x_shape is None and self._source.takes("x"):
                     raise ValueError(f"{self._source.name} needs features x. {fix}") from error
                 error.add_note(

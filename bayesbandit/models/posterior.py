@@ -16,7 +16,7 @@ from bayesbandit.beliefs.marginals import Continuous, Draws
 from bayesbandit.beliefs.particles import Particles
 from bayesbandit.beliefs.weighted import WeightedDraws, density_error
 from bayesbandit.core import Belief, Context, Joint, Rows
-from bayesbandit.inference import FitWarning
+from bayesbandit.inference import SVI, FitWarning, modes
 from bayesbandit.inference.history import Columns
 from bayesbandit.lanes import over_keys, over_particles
 from bayesbandit.models import observations
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _DRAWS = 4000
 _SUMMARY_DRAWS, _SUMMARY_CELLS = 2**18, 2**23
 _FIRST_INSTALMENT, _GROWTH = 256, 4
+_DECISIVE = 4.0  # log odds between two modes
 _CELLS_AT_ONCE = 2**22
 
 
@@ -62,6 +63,8 @@ class Posterior:
         with jax.enable_x64(True):
             belief = jax.tree.map(np.asarray, binding.belief(inference, 0, thorough=True))
             self._belief = _checked(lanes.jit(_reset)(belief, self._key(0)))
+        if isinstance(self._belief, Particles):
+            self._prior_draws, self._rows_searched = self._belief.cloud.positions, 0
 
     def update(self, arm: Any, reward: Any, x: Any = None) -> Self:
         """The posterior after more rows, given as to `Model.fit`."""
@@ -198,8 +201,25 @@ class Posterior:
         for number, piece in enumerate(pieces):
             belief = _checked(lanes.jit(_update)(belief, self._key(4, number), piece))
         self._belief = belief
-        if isinstance(belief, Particles) and belief.counts["refits"] and belief.pending == 0:
-            self._warn(belief)
+        if isinstance(belief, Particles):
+            self._belief = self._at_best_mode(belief)
+            if self._belief.counts["refits"] and self._belief.pending == 0:
+                self._report(self._belief)
+
+    def _at_best_mode(self, belief: Particles) -> Particles:
+        """Move to a far better mode, if there is one. It is sought each time the rows double."""
+        rows = self.data.arm.size
+        if rows < 2 * self._rows_searched or not modes.conflicts(
+            self._prior_draws, belief.cloud.positions
+        ):
+            return belief
+        self._rows_searched = rows
+        rival = jax.device_get(lanes.jit(_rival_mode)(belief, self._key(6)))
+        if rival.log_odds > _DECISIVE and not isinstance(belief.engine, SVI):
+            return self._refitted(belief.replace(cloud=rival.cloud))
+        if rival.log_odds > -_DECISIVE:
+            self._warn("it has another mode, which the draws leave out")
+        return belief
 
     @cached_property
     def _settled(self) -> Belief:
@@ -208,22 +228,29 @@ class Posterior:
         if not isinstance(belief, Particles) or self._last_rows is None:
             return belief
         if belief.pending > 0 or np.any(belief.cloud.log_weights):
-            with jax.enable_x64(True):
-                demanding = belief.replace(demanded=np.asarray(True))
-                belief = _checked(lanes.jit(_update)(demanding, self._key(5), self._last_rows))
-            self._warn(belief)
+            belief = self._refitted(belief)
+            self._report(belief)
         return belief
 
-    def _warn(self, belief: Particles) -> None:
-        troubles = [text for name, text in belief.engine.troubles.items() if belief.latest[name]]
-        if troubles:
-            warnings.warn(
-                f"The posterior of {self._program.source.name} may be wrong: "
-                f"{'; '.join(troubles)}. Check the model's priors and scales against the data, or "
-                "compare another engine.",
-                FitWarning,
-                stacklevel=5,
-            )
+    def _refitted(self, belief: Particles) -> Particles:
+        with jax.enable_x64(True):
+            demanding = belief.replace(demanded=np.asarray(True))
+            refitted = _checked(lanes.jit(_update)(demanding, self._key(5), self._last_rows))
+        return refitted.replace(demanded=belief.demanded)
+
+    def _report(self, belief: Particles) -> None:
+        if troubles := [
+            text for name, text in belief.engine.troubles.items() if belief.latest[name]
+        ]:
+            self._warn("; ".join(troubles))
+
+    def _warn(self, trouble: str) -> None:
+        warnings.warn(
+            f"The posterior of {self._program.source.name} may be wrong: {trouble}. Check the "
+            "model's priors and scales against the data, or compare another engine.",
+            FitWarning,
+            stacklevel=6,
+        )
 
     @property
     def _width(self) -> int:
@@ -279,6 +306,10 @@ def _reset(belief: Belief, key: jax.Array) -> Belief:
 
 def _update(belief: Belief, key: jax.Array, rows: Rows) -> Belief:
     return belief.update(threefry.wrap(key), rows)
+
+
+def _rival_mode(belief: Particles, key: jax.Array) -> modes.Rival:
+    return modes.rival_mode(threefry.wrap(key), belief.target, belief.cloud)
 
 
 def _draw_latents(belief: Any, key: jax.Array, places: Any) -> Latents:

@@ -284,11 +284,11 @@ def _probe(program: Program) -> Any:
     def noise(shape: tuple[int, ...]) -> Array:
         return jnp.asarray(rng.uniform(-0.5, 0.5, shape))
 
-    def generate() -> tuple[Array | None, Sites]:
-        x = None if program.x_shape is None else noise((rows, *program.x_shape)) + 0.5
+    def generate(x_centre: float) -> tuple[Array | None, Sites]:
+        x = None if program.x_shape is None else noise((rows, *program.x_shape)) + x_centre
         return x, program.run(lambda site: plausible(site, noise), arm, x)
 
-    (x, first), (_, second) = generate(), generate()
+    (x, first), (_, second) = generate(0.5), generate(7.5)
     latents = {site.name: first[site.name]["value"] for site in program.latents}
     reward = {site.name: first[site.name]["value"] for site in program.observed}
 

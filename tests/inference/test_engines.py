@@ -124,6 +124,19 @@ def test_skewed_revenue_and_padding_that_the_likelihood_forbids():
     assert_matches(table, mean, np.sqrt(np.average((value - mean) ** 2, weights=mass)))
 
 
+def test_unscaled_data_are_not_explained_away_as_noise():
+    def unscaled(arm, reward=None):
+        mean, sd = sample("mean", dist.Normal(0, 10).expand([3])), sample("sd", dist.HalfCauchy(5))
+        sample("reward", dist.Normal(mean[arm], sd), obs=reward)
+
+    arm, reward = np.arange(150) % 3, 150 + np.random.default_rng(0).normal(size=150)
+    means = np.bincount(arm, reward) / 50
+    error = np.std(reward - means[arm], ddof=3) / np.sqrt(50)
+    assert_matches(
+        bb.Model(unscaled, 3).fit(arm, reward).summary(), means * (1 - error**2 / 100), error
+    )
+
+
 def test_identical_rows_are_stored_once_and_counted():
     model = bb.models.BetaBernoulli(0.2, 0.3, arms=3)
     arm = np.arange(300_000) % 2

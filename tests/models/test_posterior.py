@@ -108,6 +108,15 @@ def test_a_model_can_index_by_its_features():
         posterior.update([0], [1], [3])
 
 
+def test_a_support_that_depends_on_the_features_is_no_fixed_limit():
+    def totals(arm, x=None, reward=None):
+        rate = sample("rate", dist.Beta(1, 1).expand([2]))
+        sample("reward", dist.Binomial(x.astype(int), rate[arm]), obs=reward)
+
+    table = bb.Model(totals, 2).fit([0, 1], [30, 9], [48, 98]).summary(1)
+    np.testing.assert_allclose(table["mean"], [0.62, 0.1], atol=0.01)
+
+
 def test_a_masked_site_may_be_blank():
     model = zoo.model_of("hurdle-lognormal")
     table = pd.DataFrame({"bought": [1, 0, 0], "amount": [20, 0, np.nan]})
