@@ -103,9 +103,9 @@ class StopRule(Component):
             return np.where(count > 0, total / np.maximum(count, 1), np.nan), lower, upper
         if log.propensity is None or self.scale is not None:
             raise ValueError(
-                "This log does not show that its arms were chosen without regard to context, so "
-                "anytime intervals need propensities and bounds=. If they were, pass "
-                "context_free=True."
+                "This log has extra columns or varying probabilities, and so does not show that "
+                "its arms were chosen without regard to context. Then anytime intervals need "
+                "propensities and bounded rewards. If they were, pass context_free=True."
             )
         low, high = self.bounds or (0.0, 1.0)
         unit, miss = (log.reward - low) / (high - low), (1 - self.level) / (2 * arms)
@@ -114,10 +114,11 @@ class StopRule(Component):
             weight = (log.arm == arm) / log.propensity
             # Rewards hidden by a probability of 0 count as the worst, so the bounds still hold.
             lower, upper = (
-                weighted_lower_bounds(weight * values, miss).max() for values in (unit, 1 - unit)
+                weighted_lower_bounds(weight * values, miss)[-1] for values in (unit, 1 - unit)
             )
             mean = (weight @ unit) / weight.sum() if weight.any() else np.nan
-            results[:, arm] = mean, lower, 1 - upper
+            # Bounds that cross can only come from wrong propensities.
+            results[:, arm] = (mean, lower, 1 - upper) if lower + upper <= 1 else (mean, 0, 1)
         return tuple(low + (high - low) * results)
 
     def _leader(self, lower: Any, upper: Any) -> Any:

@@ -1,12 +1,13 @@
-"""Read a log, and find what it shows about how its arms were chosen."""
+"""Read and check a log."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bayesbandit import checks, tables
+from bayesbandit.analysis import design
 from bayesbandit.core import Support
 
 _COLUMNS = {
@@ -54,6 +55,16 @@ class Log(NamedTuple):
     @property
     def is_binary(self) -> bool:
         return bool(((self.reward == 0) | (self.reward == 1)).all())
+
+    @property
+    def is_mostly_zero(self) -> bool:
+        return bool(
+            self.reward.min() == 0 and 0 < np.count_nonzero(self.reward) < self.reward.size / 2
+        )
+
+    def mismatched(self) -> np.ndarray:
+        """Which arms' pulls contradict their probabilities."""
+        return design.mismatched(self.arm, len(self.labels), self.propensity, self.probs)
 
     def position(self, name: str, label: Any) -> int:
         if label not in self.labels:
@@ -119,10 +130,13 @@ def read(
         _check_probs(probs, arm, propensity, kept.nonzero()[0])
     has_batch = "batch" in given or names["batch"] in table
     batch = _column(table, names["batch"], "batch")[kept] if has_batch else None
+    context_free = (
+        getattr(log, "attrs", {}).get("context_free") if context_free is None else context_free
+    )
     if context_free is None:
         known = {*names.values(), *vector, *_BOOKKEEPING}
         bare = all(name in known or table[name].isna().all() for name in table.columns)
-        context_free = _shows_no_context(batch, arm, propensity, probs, bare)
+        context_free = design.shows_no_context(batch, arm, propensity, probs, bare)
     return Log(labels, arm, reward, propensity, probs, bool(context_free), table, kept)
 
 
@@ -142,19 +156,22 @@ def _vector_columns(
     pulled = {f"{prefix}{label}": label for label in labels}
     columns = [name for name in table.columns if str(name).startswith(prefix)]
 
-    def sum_to_one(names: list[str], tolerance: float) -> bool:
-        values = table.loc[kept, names].apply(pd.to_numeric, errors="coerce").to_numpy(float)
-        return bool((abs(values.sum(axis=1) - 1) <= tolerance).all())
+    def distance_from_one(names: Iterable[str]) -> float:
+        values = table.loc[kept, list(names)].apply(pd.to_numeric, errors="coerce").to_numpy(float)
+        return abs(values.sum(axis=1) - 1).max()
 
     if lacking := [label for name, label in pulled.items() if name not in table]:
-        if columns and sum_to_one(columns, _ROUNDING):
+        if columns and distance_from_one(columns) <= _ROUNDING:
             raise ValueError(
                 f"Arm {lacking[0]!r} was pulled, but the probabilities in {checks.brief(columns)} "
                 "leave no chance for it. Correct its spelling, or that of its column."
             )
         return {}
     # Other columns with the prefix are arms that were never pulled, if the sums need them.
-    if len(columns) > len(pulled) and not sum_to_one(columns, _ROUNDING * len(columns) / 2):
+    if (
+        len(columns) > len(pulled)
+        and not distance_from_one(columns) < distance_from_one(pulled) / 10
+    ):
         columns = [name for name in columns if name in pulled]
 
     def unpulled(text: str) -> Any:
@@ -176,28 +193,3 @@ def _check_probs(probs: np.ndarray, arm: np.ndarray, propensity: Any, rows: np.n
                 f"The arms' probabilities in row {rows[bad.argmax()]} {fault}: they are "
                 f"{checks.brief(probs[bad.argmax()].tolist())}. Log them unrounded, for every arm."
             )
-
-
-def _shows_no_context(batch: Any, arm: np.ndarray, propensity: Any, probs: Any, bare: bool) -> bool:
-    """Whether the log is evidence that no row's probabilities depended on its own context.
-
-    Batches whose rows share their probabilities are. So are batches of one row, and logs without
-    propensities, if the log is `bare` of columns that could be contexts.
-    """
-    if propensity is None:
-        return bare
-    values = propensity[:, None] if probs is None else probs
-    codes = (
-        np.zeros(arm.size, np.int64)
-        if batch is None
-        else pd.factorize(batch, use_na_sentinel=False)[0]
-    )
-    if probs is None:
-        codes = pd.factorize(codes * (arm.max() + 1) + arm)[0]
-    example = np.zeros(codes.max() + 1, np.int64)
-    example[codes] = np.arange(arm.size)
-    if example.size < arm.size and not np.allclose(
-        values, values[example[codes]], rtol=1e-5, atol=0
-    ):
-        return False
-    return example.size <= arm.size / 2 or (batch is not None and bare)

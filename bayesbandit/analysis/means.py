@@ -23,6 +23,7 @@ _NAMES = {
     "equal": "AIPW, equal weights",
 }
 _CHUNK_CELLS = 2**15
+_FEW_SALES = 30
 _MOST_SHUT_OUT = 0.05  # the share of rows in which an arm may have had no chance
 
 
@@ -115,6 +116,7 @@ def estimate(
 def _anytime(log: logs.Log, rule: StopRule) -> pd.DataFrame:
     mean, lower, upper = rule.log_intervals(log)
     method = "anytime" if log.context_free else "anytime, importance-weighted"
+    method += ", assuming no contexts" * (log.propensity is None)
     # A correlation of -1 makes the differences' intervals the differences of the ends.
     columns = {"estimate": mean, "se": np.nan, "lower": lower, "upper": upper}
     return pd.DataFrame(columns | {"method": method, "correlation": -1.0})
@@ -135,7 +137,7 @@ def _fixed_time(log: logs.Log, rule: StopRule, kind: str, decay: float, base: in
         weights[start:] = (
             weighting.two_point(probs, decay) if kind == "two-point" else makers[kind](probs)
         )
-    origin = 0.0 if log.is_binary else log.reward[0]
+    origin = 0.0 if log.is_binary or log.is_mostly_zero else log.reward[0]
     estimator, sums = _accumulate(log, log.reward - origin, weights, start, base)
     with np.errstate(all="ignore"):
         table = _intervals(estimator, sums, log, rule.level, base)
@@ -150,12 +152,24 @@ def _fixed_time(log: logs.Log, rule: StopRule, kind: str, decay: float, base: in
     else:
         shut_out = (log.probs[start:] == 0).mean(axis=0)
     lacking = shut_out > (_MOST_SHUT_OUT if log.context_free else 0)
+    mismatched = log.mismatched()
+    lacking |= mismatched
+    if mismatched.any():
+        warnings.warn(
+            f"The pulls of arms {checks.brief([log.labels[a] for a in mismatched.nonzero()[0]])} "
+            "contradict their propensities, so those were not used. Check that the log is whole, "
+            "unrounded and in time order. If arms came or went, add a p_<arm> column for each.",
+            logs.AnalysisWarning,
+            3,
+        )
     if lacking.any() and log.context_free and is_bounded:
         table[lacking] = _anytime(log, rule)[table.columns][lacking]
     elif lacking.any():
         fix = "give bounds= or scale=" if log.context_free else "see context_free="
         table.loc[lacking, ["estimate", "se", "lower", "upper"]] = np.nan
-        table.loc[lacking, "method"] = f"not identified, as it had no chance in some rows; {fix}"
+        table.loc[lacking, "method"] = (
+            f"not identified, as it lacked a known chance in some rows; {fix}"
+        )
     return table
 
 
@@ -246,6 +260,13 @@ def _intervals(
     z = special.ndtri((1 + level) / 2)
     if log.is_binary:
         factor, variance = z, (0, 1, -1)  # m (1 - m)
+    elif log.is_mostly_zero:
+        # As for revenue: a higher mean comes from more sales, and brings more variance with it.
+        sales, first, second = (
+            np.bincount(log.arm, v, len(mean)) for v in (log.reward > 0, log.reward, log.reward**2)
+        )
+        size = np.fmax(second / first, second.sum() / first.sum() * (sales < _FEW_SALES))
+        factor, variance = special.stdtrit(np.maximum(sales, 2), (1 + level) / 2), (0, size, -1)
     else:
         noise, freedom = rewards.second / (count - 1), count - 1
         if not log.context_free:

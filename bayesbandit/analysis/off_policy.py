@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from bayesbandit import checks
+from bayesbandit import checks, tables
 from bayesbandit.analysis import log as logs
 from bayesbandit.analysis.replay import replay
 from bayesbandit.core import Policy
@@ -56,6 +56,9 @@ def evaluate(
     and `overlap`: "good", "poor" or "unidentified".
     """
     level, seed = checks.level(level), checks.count("seed", seed, least=0)
+    tables.check_order(
+        {"log": log, "target": _by_row(target), "reward_model": _by_row(reward_model)}
+    )
     rows = logs.read(log, columns, context_free=False)
     x, names = (None, None) if context is None else rows.features(context)
     outside: list[Any] = []
@@ -87,11 +90,28 @@ def evaluate(
             values.loc[name] = score.mean(), pd.Series(score).sem()
     margin = special.stdtrit(max(size - 1, 1), (1 + level) / 2) * values["se"]
     table = values.assign(lower=values["estimate"] - margin, upper=values["estimate"] + margin)
+    if size and (rows.is_binary or rows.is_mostly_zero):
+        _allow_for_few_successes(table, rows, size, level)
     table = table.assign(
         ess=size, mean_weight=weights.mean(), max_weight=weights.max(), overlap=overlap
     )
     table.attrs = {"level": level}
     return table
+
+
+def _by_row(value: Any) -> Any:
+    return value if isinstance(value, pd.DataFrame) else None
+
+
+def _allow_for_few_successes(table: pd.DataFrame, log: logs.Log, size: float, level: float) -> None:
+    """Widen to Wilson's interval, as a few successes say little about their own spread."""
+    unit = log.reward @ log.reward / log.reward.sum() if log.reward.any() else 1.0
+    share, z = (table["estimate"] / unit).clip(0, 1), special.ndtri((1 + level) / 2)
+    centre = (share * size + z * z / 2) / (size + z * z)
+    margin = z * np.sqrt(size * share * (1 - share) + z * z / 4) / (size + z * z)
+    few = size * np.minimum(share, 1 - share) < _POOR_SIZE
+    table.loc[few, "lower"] = np.minimum(table["lower"], unit * (centre - margin)).clip(lower=0)
+    table.loc[few, "upper"] = np.maximum(table["upper"], unit * (centre + margin))
 
 
 def _overlap(weights: np.ndarray, size: float, outside: list[Any]) -> str:
@@ -130,6 +150,10 @@ def _by_arm(
                 f"{name} must have a column for each of the arms "
                 f"{checks.brief(list(log.labels))}, but its shape is {np.shape(value)}."
             )
+        if checks.is_named(log.labels) and np.ptp(array, axis=1).any():
+            raise ValueError(
+                f"{name} must name its arms. Give a dict, or a DataFrame with a column for each."
+            )
         named = dict(zip(log.labels, array.T, strict=True))
     spelled = {f"p_{label}": label for label in log.labels} | {
         str(label): label for label in log.labels
@@ -149,6 +173,12 @@ def _by_arm(
 def _target_probs(log: logs.Log, target: Any) -> tuple[np.ndarray, list[Any]]:
     """Probabilities `[1 or N, K]`, or `[N]` of the logged arms; and the target's unknown arms."""
     if np.ndim(target) == 1 and len(target) == log.kept.size != len(log.labels):
+        if np.asarray(target).dtype.kind != "f":
+            raise ValueError(
+                "target has one entry for each row, but not floats, so it may hold arms or "
+                "probabilities. For arms, pass pd.get_dummies(target). For the logged arm's "
+                "probabilities, convert to float."
+            )
         return checks.array("target", target, least=0, most=1)[log.kept], []
     probs, unknown = _by_arm("target", target, log, least=0, most=1)
     probs = np.nan_to_num(probs)
@@ -165,6 +195,8 @@ def _predictions(
     log: logs.Log, probs: np.ndarray, x: np.ndarray | None, given: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's predicted reward `[N]` for the logged arm, and under the target."""
+    if given is None and log.mismatched().any():  # the rows' order cannot be trusted
+        return (np.full(log.arm.size, log.reward.mean()),) * 2
     if given is None:
         return _from_earlier_rows(log, probs, x)
     predicted = _by_arm("reward_model", given, log)[0]

@@ -22,7 +22,9 @@ def replay(log: Log, policy: Policy, x: Any, names: Any, seed: int) -> np.ndarra
     """
     size, arms = log.arm.size, len(log.labels)
     learns = type(policy).update is not Policy.update
-    if learns and not np.allclose(log.propensity, 1 / arms, rtol=0.02):
+    if learns and not np.allclose(
+        log.propensity, 1 / arms, rtol=0.02, atol=min(0.005, 0.1 / arms) + 1e-9
+    ):
         raise ValueError(
             f"{type(policy).__name__} learns, so it can be replayed only on a log in which each "
             f"of the {arms} arms always had probability 1/{arms}. Give fixed probabilities as the "

@@ -203,7 +203,9 @@ class Result:
             names = self._problem.x_names or [f"x{i}" for i in range(len(features))]
             names = [f"x_{name}" if name in columns else name for name in names]
             columns |= dict(zip(names, features, strict=True))
-        return pd.DataFrame(columns)
+        table = pd.DataFrame(columns)
+        table.attrs["context_free"] = x is None
+        return table
 
     def _known(self, policy: Any) -> Hashable:
         if policy not in self._rows:

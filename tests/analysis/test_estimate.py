@@ -21,7 +21,7 @@ def make_log(probs, reward_of, rng, **extra):
 
 def drifting(size=300, seed=0):
     rng = np.random.default_rng(seed)
-    probs = rng.dirichlet([5] * 3, size)
+    probs = np.linspace([0.2, 0.3, 0.5], [0.5, 0.1, 0.4], size)
     return make_log(
         probs, lambda arm: (rng.random(size) < 0.3 + 0.2 * arm) * 1, rng, batch=range(size)
     )
@@ -90,6 +90,7 @@ def test_a_fixed_split_gives_about_the_textbook_interval():
         lambda log: log,
         lambda log: log.drop(columns="segment"),
         lambda log: log.assign(batch=range(len(log))),
+        lambda log: log.drop(columns="segment").assign(batch=range(len(log))),
         lambda log: log.drop(columns="segment").assign(batch=log.index // 100),
         lambda log: log[["arm", "reward", "propensity"]],
     ],
@@ -275,3 +276,46 @@ def test_forest_plot(figures):
         np.array(ax.collections[0].get_segments())[:, :, 0], table[["lower", "upper"]]
     )
     assert "Difference from 0 (95% interval)" in ax.get_xlabel()
+
+
+def even_split(arms, size, seed=0):
+    rng = np.random.default_rng(seed)
+    columns = {"arm": rng.choice(list(arms), size), "reward": (rng.random(size) < 0.3) * 1}
+    return pd.DataFrame(columns | {"propensity": 1 / len(arms)})
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        pd.concat([even_split("AB", 1500), even_split("ABC", 1500, 1)]),
+        pd.concat([even_split("ABC", 300), even_split("AB", 2700, 1)]),
+        even_split("AC", 2000).assign(p_A=0.5, p_C=0.5).sort_values("arm", kind="stable"),
+        even_split("AAAAAAAAAC", 4000).assign(propensity=0.9),
+    ],
+    ids=["added", "dropped", "sorted", "one propensity for all"],
+)
+def test_pulls_that_contradict_the_propensities(log):
+    with pytest.warns(bb.AnalysisWarning) as caught:
+        row = bb.estimate(log).loc["C"]
+    assert "contradict their propensities" in str(caught[0].message)
+    assert np.isnan(row.lower) or (row.method == "anytime" and row.lower < 0.3 < row.upper)
+    assert bb.StopRule().winner(log) is None
+
+
+def test_a_saved_log_still_shows_that_it_has_no_context():
+    log = next(coverage.logs("Gaussian", "close", False, 1)[1])
+    saved = pd.read_csv(io.StringIO(log.to_csv(index=False)))
+    pd.testing.assert_frame_equal(bb.estimate(saved), bb.estimate(log))
+
+
+def test_rare_revenue_is_covered():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        log = make_log(
+            np.full((1000, 2), 0.5),
+            lambda arm: (rng.random(1000) < 0.01) * rng.lognormal(size=1000),
+            rng,
+        )
+        table = bb.estimate(log)
+        covered += table.eval("lower < 0.016487 < upper").tolist()
+    assert np.mean(covered) > 0.95 - 3 * np.sqrt(0.05 * 0.95 / 600)

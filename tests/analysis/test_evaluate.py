@@ -31,6 +31,20 @@ def test_the_logging_policy_gets_its_own_mean(target):
     np.testing.assert_allclose(table[["ess", "mean_weight"]], [[1000, 1]] * 3)
 
 
+def test_a_sorted_log_gives_the_same_value():
+    np.testing.assert_allclose(
+        bb.evaluate(balanced().sort_values("arm"), bb.Uniform()).estimate, 0, atol=1e-9
+    )
+
+
+def test_rare_successes_are_covered():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(150):
+        log = make_log(np.full((1000, 4), 0.25), lambda arm: (rng.random(1000) < 0.005) * 1, rng)
+        covered.append(bb.evaluate(log, {0: 1}).eval("lower < 0.005 < upper"))
+    assert (np.mean(covered, axis=0) > 0.95 - 3 * np.sqrt(0.05 * 0.95 / 150)).all()
+
+
 def test_the_logged_arms_probabilities_give_no_doubly_robust_value():
     assert bb.evaluate(balanced(), np.full(1000, 0.1)).estimate.isna().tolist() == [
         False,
@@ -110,6 +124,8 @@ def test_replay_with_contexts():
     ("target", "options", "message"),
     [
         (bb.UCB(), {}, "can be replayed only"),
+        (np.arange(2000) % 2, {}, "get_dummies"),
+        (pd.DataFrame({0: np.ones(2000)})[::-1], {}, "different orders"),
         ({0: 0.5}, {}, "must sum to 1"),
         ({0: -0.69, 1: -0.69}, {}, "between 0 and 1"),
         (np.full((7, 2), 0.5), {}, "one for each of the log's 2,000"),
