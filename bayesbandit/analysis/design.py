@@ -29,9 +29,8 @@ def shows_no_context(batch: Any, arm: np.ndarray, propensity: Any, probs: Any, b
         codes = pd.factorize(codes * (arm.max() + 1) + arm)[0]
     example = np.zeros(codes.max() + 1, np.int64)
     example[codes] = np.arange(arm.size)
-    if example.size < arm.size and not np.allclose(
-        values, values[example[codes]], rtol=1e-5, atol=0
-    ):
+    peer = example[codes]
+    if not all(np.allclose(column, column[peer], rtol=1e-5, atol=0) for column in values.T):
         return False
     if example.size <= arm.size / 2:
         return True

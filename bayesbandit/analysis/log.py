@@ -111,7 +111,7 @@ def read(
     reward, probs, propensity = numbers("reward", names["reward"]), None, None
     vector = _vector_columns(table, kept, labels, names["probs"])
     if vector:
-        probs = np.stack([numbers("probs", name, Support(0, 1)) for name in vector], axis=1)
+        probs = np.stack([numbers("probs", name, Support(0, 1)) for name in vector]).T
         position = {label: index for index, label in enumerate(vector.values())}
         arm, labels = np.array([position[label] for label in labels])[arm], tuple(position)
         propensity = probs[np.arange(arm.size), arm]
