@@ -38,7 +38,7 @@ class Continuous(Marginals):
         reach = 3.0 + min(2.0, nodes / 64)
         z = jnp.asarray(np.linspace(-reach, reach + 1, nodes)[:, None], float)
         quantiles = self._rough_quantiles(z)
-        is_surest = quantiles[0] == quantiles[0].max()
+        is_surest = jnp.arange(quantiles.shape[1]) == quantiles[0].argmax()
         surest = jnp.where(is_surest, quantiles[1::2], -jnp.inf).max(axis=1)
         below = self._log_cdf(_merged(quantiles[::2].max(axis=1), surest)[:, None])
         rise = jnp.maximum(jnp.concatenate([below[1:], 0 * below[:1]]) - below, 0)

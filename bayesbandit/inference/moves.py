@@ -39,9 +39,15 @@ class _Progress(NamedTuple):
 
 
 def rejuvenate(
-    key: Array, target: Target, cloud: Cloud, step_size: Array, correlation: float
+    key: Array, target: Target, cloud: Cloud, step_size: Array, correlation: float, careful: Array
 ) -> Moved:
-    """Resample, then move until no coordinate keeps more than `correlation` with its start."""
+    """Resample, then move until no coordinate keeps more than `correlation` with its start.
+
+    If `careful`, steps are halved and may not grow again, to free particles stuck in a tight
+    region.
+    """
+    step_size = jnp.where(careful, step_size / 2, step_size)
+    longest = jnp.where(careful, step_size, _DURATION / 2)
     coordinates, (pick_key, move_key) = target.coordinates, random.split(key)
     positions = cloud.positions[:, cloud.resampled(pick_key)]
     frame = _fitted_frame(target, positions)
@@ -75,8 +81,8 @@ def rejuvenate(
             & (drift.max() < 0.1 + 2 * noise)
             & ((after.position[0] == start[0]).mean() < correlation / 2)
         )
-        step_size = jnp.clip(progress.step_size * jnp.where(real, change, 1), 1e-6, _DURATION / 2)
-        return _Progress(after, step_size, progress.moves + 1, mixed)
+        next_size = jnp.clip(progress.step_size * jnp.where(real, change, 1), 1e-6, longest)
+        return _Progress(after, next_size, progress.moves + 1, mixed)
 
     unknown = _Particles(start, jnp.full(start.shape[1], -jnp.inf), jnp.zeros_like(start))
     last = lax.while_loop(

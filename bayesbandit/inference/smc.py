@@ -86,7 +86,7 @@ class SMC(Engine):
 
         def advance(stage: _Stage) -> _Stage:
             key, move_key = random.split(stage.key)
-            # Particles that have not mixed get more moves, where that has helped so far.
+            # Particles that have not mixed get more moves before any more of the new rows.
             waits = ~stage.mixed & (stage.retries < _MOST_RETRIES)
             step = jnp.where(waits, 0, _largest_step(stage, _STAGE_SHARE * self.refit_below))
             power = jnp.where(step < stage.left, stage.power + step, 1)
@@ -95,7 +95,9 @@ class SMC(Engine):
                 factor_weight=_blend(target.factor_weight, news.target.factor_weight, power),
             )
             cloud = _tempered(stage.cloud, stage.gain, step)
-            moved = moves.rejuvenate(move_key, tempered, cloud, stage.step_size, self.correlation)
+            moved = moves.rejuvenate(
+                move_key, tempered, cloud, stage.step_size, self.correlation, waits
+            )
             gain = lax.cond(
                 power < 1,
                 lambda: over_particles(lambda p: news.target.evidence(p).sum(), moved.positions),

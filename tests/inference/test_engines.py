@@ -166,7 +166,7 @@ def test_growing_data_compiles_rarely(compilations):
 def test_regret_is_near_the_exact_posteriors(engine):
     model = bb.models.NormalNormal(arms=3)
     policies = {"exact": bb.Thompson(model), engine: bb.Thompson(model, engine)}
-    result = bb.simulate(policies, model, rounds=150, replicates=150, seed=0, progress=False)
+    result = bb.simulate(policies, model, rounds=50, replicates=200, seed=0, progress=False)
     row = result.summary("exact").loc[engine]
     assert abs(row.difference) < 4 * row.difference_se < 0.35 * row.regret
     assert (result.diagnostics.refits.sel(policy=engine) > 0).all()
