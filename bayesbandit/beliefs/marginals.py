@@ -45,7 +45,7 @@ class Continuous(Marginals):
         total = rise.sum(axis=1, keepdims=True)
         mass = -jnp.exp(below.sum(axis=1, keepdims=True) + total) * jnp.expm1(-total)
         probs = (rise * jnp.where(total == 0, 0, mass / total)).sum(axis=0)
-        return probs / probs.sum()
+        return jnp.minimum(probs / probs.sum(), 1)  # XLA divides by multiplying, which can round up
 
 
 class Normal(Continuous):

@@ -193,6 +193,7 @@ class Result:
             columns[name] = values.astype(float)
         columns["propensity"] = np.full(arm.size, np.nan)
         if probs is not None:
+            probs = np.minimum(probs, 1)  # rounding can leave a certain choice just over 1
             columns["propensity"] = probs[np.arange(arm.size), arm].astype(float)
             columns |= {
                 f"p_{label}": p for label, p in zip(labels, probs.T.astype(float), strict=True)
