@@ -17,6 +17,7 @@ from bayesbandit.core import (
     Space,
     Support,
 )
+from bayesbandit.experiment import Experiment, StorageError
 from bayesbandit.inference import NUTS, SMC, SVI, FitWarning, Laplace
 from bayesbandit.models import Model, Posterior
 from bayesbandit.policies import (
@@ -27,6 +28,7 @@ from bayesbandit.policies import (
     VBOS,
     BayesUCB,
     BeliefPolicy,
+    Discounted,
     EpsilonDecreasing,
     EpsilonFirst,
     EpsilonGreedy,
@@ -61,11 +63,13 @@ __all__ = [
     "Constraints",
     "Context",
     "Decision",
+    "Discounted",
     "Environment",
     "EpsilonDecreasing",
     "EpsilonFirst",
     "EpsilonGreedy",
     "Exp3",
+    "Experiment",
     "ExploreThenCommit",
     "FitWarning",
     "Greedy",
@@ -83,6 +87,7 @@ __all__ = [
     "SimulationError",
     "Space",
     "StopRule",
+    "StorageError",
     "Support",
     "Thompson",
     "TopTwoThompson",

@@ -128,6 +128,15 @@ def aligned(name: str, value: Any, arms: Labels, strict: bool = True) -> Any:
     return _in_arm_order(name, named, arms)
 
 
+def position(name: str, label: Any, arms: Labels) -> int:
+    """Where `label` is among the arms."""
+    if not isinstance(label, Hashable) or label not in arms:
+        raise ValueError(
+            f"{name} is {brief(label)}, which is not an arm. {suggestion(label, arms)}"
+        )
+    return arms.index(label)
+
+
 def suggestion(wrong: Any, known: Iterable[Any]) -> str:
     """A sentence that offers the nearest known name, or else lists some."""
     names = {str(name).casefold(): name for name in known}

@@ -47,17 +47,20 @@ class Moments(NamedTuple):
     def empty(cls, size: int) -> "Moments":
         return cls(*np.zeros((5, size)))
 
-    def add(self, values: Array, weights: Array) -> "Moments":
-        """Take in `values[N, K]` with `weights[N, K]`."""
-        weight = self.weight + total(weights)
-        shift = total(weights * (values - self.mean)) / jnp.where(weight > 0, weight, 1)
+    def add(self, values: Array, weights: Array, repeats: Any = 1) -> "Moments":
+        """Take in `values[N, K]` with `weights[N, K]`, each row `repeats[N, 1]` times."""
+        repeated = repeats * weights
+        weight = self.weight + total(repeated)
+        shift = total(repeated * (values - self.mean)) / jnp.where(weight > 0, weight, 1)
         deviations = weights * (values - (self.mean + shift))
         return Moments(
             self.mean + shift,
             weight,
-            self.squares + total(weights**2),
-            self.first - shift * self.squares + total(weights * deviations),
-            self.second - shift * (2 * self.first - shift * self.squares) + total(deviations**2),
+            self.squares + total(repeated * weights),
+            self.first - shift * self.squares + total(repeated * deviations),
+            self.second
+            - shift * (2 * self.first - shift * self.squares)
+            + total(repeats * deviations**2),
         )
 
     def variance(self, extra: Any = 0.0) -> Array:
@@ -124,22 +127,26 @@ class Estimator(Component):
         self, rows: Rows, weights: Array | None = None, baselines: Array | None = None
     ) -> tuple[Self, Scored]:
         """`update` and the rows' scores, with any other `weights` and `baselines` `[N, K]`."""
-        if rows.probs is None or rows.repeats is not None:
-            raise ValueError("An estimator needs single rows, each with all its probs.")
+        if rows.probs is None:
+            raise ValueError("An estimator needs rows with all their probs.")
+        repeats = 1 if rows.repeats is None else rows.repeats[:, None]
         valid, centre = rows.valid[:, None], self.rewards.mean
         pulled = (valid & (rows.arm[:, None] == jnp.arange(centre.size))).astype(float)
         reward = jnp.where(valid, rows.reward[:, None], 0)
-        counts = self.rewards.weight + before(pulled)
+        counts = self.rewards.weight + before(repeats * pulled)
         if baselines is None:
-            earlier = centre + before(pulled * (reward - centre)) / jnp.maximum(counts, 1)
+            earlier = centre + before(repeats * pulled * (reward - centre)) / jnp.maximum(counts, 1)
             baselines = earlier if self.robust else jnp.zeros_like(earlier)
         probs = jnp.maximum(rows.probs, self.clip)
-        counted = valid & (probs > 0) & (counts >= self.warm_up)
+        # A row that no policy chose has only zeros, and informs only the baselines.
+        chosen = rows.probs.max(axis=1, keepdims=True) > 0 if rows.repeats is not None else True
+        counted = valid & chosen & (probs > 0) & (counts >= self.warm_up)
         probs = jnp.where(counted, probs, 1)
         weights = jnp.where(counted, probs**self.power if weights is None else weights, 0)
         scores = baselines + pulled * (reward - baselines) / probs
         updated = self.replace(
-            scores=self.scores.add(scores, weights), rewards=self.rewards.add(reward, pulled)
+            scores=self.scores.add(scores, weights),
+            rewards=self.rewards.add(reward, pulled, repeats),
         )
         return updated, Scored(scores, weights, probs, baselines, counts)
 

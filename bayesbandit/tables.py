@@ -12,12 +12,24 @@ from bayesbandit.core import Support
 
 Names = tuple[str, ...] | None
 
+_INDEXED = (pd.Series, pd.DataFrame)
+_PLAIN = (float, int, bool, np.float64, np.int64, np.bool_)
+LARGEST = 1e100  # sums of squares stay finite
+
+
+def vector(name: str, values: Any) -> np.ndarray | pd.Series:
+    """One column: as an array if it plainly holds numbers, which is far quicker to check."""
+    if isinstance(values, list | tuple) and all(type(value) in _PLAIN for value in values):
+        values = np.array(values)
+    is_plain = type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biuf"
+    return values if is_plain else column(name, values)
+
 
 def column(name: str, values: Any) -> pd.Series:
     """One column, indexed by position."""
     if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         is_list = isinstance(values, list | tuple | range)
-        values = list(values) if is_list else np.asarray(values)
+        values = list(values) if is_list else np.asanyarray(values)
         if not is_list and values.ndim != 1:
             raise ValueError(
                 f"{name} must have one entry for each row, but its shape is {values.shape}."
@@ -29,29 +41,45 @@ def numbers(
     name: str, values: Any, support: Support | None = None, where: Any = True
 ) -> np.ndarray:
     """A column as float64. Rows outside `where` may hold anything, and become NaN."""
-    given, support = column(name, values), support or Support()
-    if given.dtype.kind in "cmM":
+    given, support = vector(name, values), support or Support()
+    if isinstance(given, np.ndarray):
+        result = given.astype(float)
+    elif given.dtype.kind in "cmM":
         raise TypeError(f"{name} must hold real numbers, but its type is {given.dtype}.")
-    parsed = (
-        given
-        if given.dtype.kind in "biuf"
-        else pd.to_numeric(given.astype(object), errors="coerce")
-    )
-    result = parsed.to_numpy(float, na_value=np.nan)
-    bad = ~support.contains(result) & where
+    else:
+        is_text = given.dtype.kind not in "biuf"
+        parsed = pd.to_numeric(given.astype(object), errors="coerce") if is_text else given
+        result = parsed.to_numpy(float, na_value=np.nan)
+    good = support.contains(result)
+    bad = ~(good & (np.abs(result) <= LARGEST)) & where
     if bad.any():
         row = int(bad.argmax())
         value = given[row : row + 1].tolist()[0]
-        hint = (
-            " Read the file with decimal=',' or thousands=',' if need be."
-            if "," in str(value)
-            else ""
-        )
+        hint = " Read the file with decimal=',' or thousands=',' if need be." * ("," in str(value))
+        wanted = f"at most {LARGEST:g} in size" if good[row] else support
         raise ValueError(
-            f"{name} must be {support}, but row {row} has {value!r} ({bad.sum():,} such in all). "
+            f"{name} must be {wanted}, but row {row} has {value!r} ({bad.sum():,} such in all). "
             f"Correct or remove such rows.{hint}"
         )
-    return np.where(where, result, np.nan)
+    return result if where is True else np.where(where, result, np.nan)
+
+
+def arm_index(labels: Iterable[Any], name: str | None = "arm") -> pd.Index:
+    """An index that keeps its labels as they are, tuples too."""
+    return pd.Index(list(labels), name=name, tupleize_cols=False)
+
+
+def as_html(caption: str, table: pd.DataFrame) -> str:
+    """A table for a notebook, under a caption that is HTML already. Dollars are not mathematics."""
+    body = table.to_html(float_format="{:.4g}".format, max_rows=60)
+    return f'<div class="tex2jax_ignore mathjax_ignore"><p>{caption}</p>{body}</div>'
+
+
+def is_by_arm(table: Any, labels: checks.Labels) -> bool:
+    """Whether this is a DataFrame with a row for each arm, by name."""
+    if not isinstance(table, pd.DataFrame) or len(table) != len(labels):
+        return False
+    return checks.is_named(labels) and set(table.index) == set(labels)
 
 
 def arm_indices(values: Any, labels: checks.Labels) -> np.ndarray:
@@ -104,7 +132,7 @@ def check_lengths(columns: Mapping[str, Any]) -> None:
 
 def check_order(columns: Mapping[str, Any]) -> None:
     """Refuse pandas objects that hold the same rows in different orders."""
-    indexed = {k: v.index for k, v in columns.items() if isinstance(v, pd.Series | pd.DataFrame)}
+    indexed = {k: v.index for k, v in columns.items() if isinstance(v, _INDEXED)}
     for name, index in list(indexed.items())[1:]:
         first, reference = next(iter(indexed.items()))
         if (

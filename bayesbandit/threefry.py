@@ -18,7 +18,12 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 def seed_key(seed: int) -> Array:
     """Make a key from a seed of any size, the same in 32-bit and 64-bit mode."""
-    return wrap(np.random.SeedSequence(seed).generate_state(2))
+    return wrap(key_words(seed))
+
+
+def key_words(*numbers: int) -> np.ndarray:
+    """The raw words of a key that depends on all the numbers, which may have any size."""
+    return np.random.SeedSequence(numbers).generate_state(2)
 
 
 def wrap(data: ArrayLike) -> Array:

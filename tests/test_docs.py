@@ -14,7 +14,8 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
-def test_examples_run(page, figures):
+def test_examples_run(page, figures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": __name__})
 
 

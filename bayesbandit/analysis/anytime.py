@@ -62,7 +62,7 @@ class StopRule(Component):
         """The best arm's label if the log shows it, or else None. Options are `estimate`'s."""
         rows = logs.read(log, columns, context_free, needs_propensity=False)
         lower, upper = self.log_intervals(rows)[1:]
-        position = int(self._leader(lower, upper))
+        position = int(self.leader(lower, upper))
         return None if position < 0 or len(rows.labels) < 2 else rows.labels[position]
 
     def intervals(self, tally: Tally) -> tuple[Array, Array]:
@@ -76,6 +76,13 @@ class StopRule(Component):
         above = _bernoulli_upper(wins, count - wins, miss)
         below = _bernoulli_upper(count - wins, wins, miss)
         return high - (high - low) * below, low + (high - low) * above
+
+    def tally_intervals(
+        self, count: np.ndarray, total: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`intervals` in float64, from each arm's number of rewards and their sum."""
+        with jax.enable_x64(True):
+            return jax.device_get(lanes.jit(StopRule.intervals)(self, Tally(count, total)))
 
     def covers(self, rewards: np.ndarray) -> bool:
         """Whether the rule knows enough about these rewards to bound their means."""
@@ -96,10 +103,7 @@ class StopRule(Component):
         arms = len(log.labels)
         if log.context_free:
             count, total = log.counts * 1.0, np.bincount(log.arm, log.reward, arms)
-            with jax.enable_x64(True):
-                lower, upper = jax.device_get(
-                    lanes.jit(StopRule.intervals)(self, Tally(count, total))
-                )
+            lower, upper = self.tally_intervals(count, total)
             return np.where(count > 0, total / np.maximum(count, 1), np.nan), lower, upper
         if log.propensity is None or self.scale is not None:
             raise ValueError(
@@ -121,7 +125,7 @@ class StopRule(Component):
             results[:, arm] = (mean, lower, 1 - upper) if lower + upper <= 1 else (mean, 0, 1)
         return tuple(low + (high - low) * results)
 
-    def _leader(self, lower: Any, upper: Any) -> Any:
+    def leader(self, lower: Any, upper: Any) -> Any:
         """The arm that is shown best, or -1."""
         xp = jnp if isinstance(lower, jax.Array) else np
         leader = lower.argmax()
@@ -159,7 +163,7 @@ class Watched(Wrapper):
 
     def update(self, key: Array, rows: Rows) -> Self:
         tally = self.tally.add(rows)
-        leader = self.rule._leader(*self.rule.intervals(tally)).astype("int32")
+        leader = self.rule.leader(*self.rule.intervals(tally)).astype("int32")
         stopped = self.winner >= 0
         rounds = (tally.count.sum() / self.slots).astype("int32")
         return (

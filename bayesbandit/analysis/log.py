@@ -1,5 +1,7 @@
 """Read and check a log."""
 
+import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -66,13 +68,6 @@ class Log(NamedTuple):
         """Which arms' pulls contradict their probabilities."""
         return design.mismatched(self.arm, len(self.labels), self.propensity, self.probs)
 
-    def position(self, name: str, label: Any) -> int:
-        if label not in self.labels:
-            raise ValueError(
-                f"{name} is {label!r}, which is not an arm. {checks.suggestion(label, self.labels)}"
-            )
-        return self.labels.index(label)
-
     def features(self, columns: str | Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
         """The named context columns as numbers `[N, d]`, with a column for each value of text."""
         encoded: dict[str, np.ndarray] = {}
@@ -100,6 +95,8 @@ def read(
     table = tables.respelled(tables.frame(log), names.values())
     kept = table.notna().any(axis=1).to_numpy()
     arms = _column(table, names["arm"], "arm")
+    if "id" in table and {names["propensity"], names["reward"]} <= set(table.columns):
+        kept = _decided(table, kept, table[names["propensity"]], table[names["reward"]])
     arm, labels = tables.categories(names["arm"], arms, kept, checks.MOST_ARMS)
     if arm.size == 0:
         raise ValueError("log has no rows.")
@@ -138,6 +135,42 @@ def read(
         bare = all(name in known or table[name].isna().all() for name in table.columns)
         context_free = design.shows_no_context(batch, arm, propensity, probs, bare)
     return Log(labels, arm, reward, propensity, probs, bool(context_free), table, kept)
+
+
+def with_features(columns: dict[str, Any], x: Any, names: tables.Names) -> pd.DataFrame:
+    """A log of these columns and any features `[N, ...]`, renamed where they would be misread."""
+    if x is not None:
+        features = x.reshape(len(x), math.prod(x.shape[1:])).T.astype(float)
+        given = names or [f"x{i}" for i in range(len(features))]
+        taken = {*columns, *_BOOKKEEPING, *_COLUMNS}
+        for name, values in zip(given, features, strict=True):
+            while name in taken or name.startswith(_COLUMNS["probs"]):
+                name = f"x_{name}"
+            columns, taken = columns | {name: values}, taken | {name}
+    return pd.DataFrame(columns)
+
+
+def _decided(
+    table: pd.DataFrame, kept: np.ndarray, propensity: pd.Series, reward: pd.Series
+) -> np.ndarray:
+    """The rows of an experiment's log to analyse: not its history, which has no ids or chances."""
+    history = kept & (table["id"].isna() & propensity.isna()).to_numpy()
+    pending = kept & ~history & reward.isna().to_numpy()
+    if pending.any():
+        raise ValueError(
+            f"{reward.name} is missing in row {pending.argmax()} ({pending.sum():,} such in all). "
+            "If no reward means 0, call close_pending() or take log(pending=0). If rewards are "
+            "only late, whatever their value, take log(pending='drop')."
+        )
+    if not history.any() or not (kept & ~history).any():
+        return kept
+    warnings.warn(
+        f"{history.sum():,} rows have no id or propensity, as history given to update() does, and "
+        "are left out. Take log(history=False) to silence this.",
+        AnalysisWarning,
+        4,
+    )
+    return kept & ~history
 
 
 def _column(table: pd.DataFrame, name: str, role: str) -> pd.Series:

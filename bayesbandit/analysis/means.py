@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from bayesbandit import checks, lanes
+from bayesbandit import checks, lanes, tables
 from bayesbandit.analysis import log as logs
 from bayesbandit.analysis import weights as weighting
 from bayesbandit.analysis.anytime import StopRule
@@ -98,10 +98,10 @@ def estimate(
     if weights != "auto" and weights not in _NAMES:
         raise ValueError(f"weights is {weights!r}. {checks.suggestion(weights, ['auto', *_NAMES])}")
     rows = logs.read(log, columns, context_free, needs_propensity=not anytime)
-    base = 0 if control is None else rows.position("control", control)
+    base = 0 if control is None else checks.position("control", control, rows.labels)
     table = _anytime(rows, rule) if anytime else _fixed_time(rows, rule, weights, decay, base)
     table.insert(4, "n", rows.counts)
-    table.index = pd.Index(list(rows.labels), name="arm", tupleize_cols=False)
+    table.index = tables.arm_index(rows.labels)
     missing = table["method"][table["lower"].isna()]
     if missing.size:
         reasons = "; ".join(f"{arm!r}: {reason}" for arm, reason in missing[:5].items())
@@ -150,7 +150,10 @@ def _fixed_time(log: logs.Log, rule: StopRule, kind: str, decay: float, base: in
     if log.probs is None:
         shut_out = np.full(len(table), (log.propensity[start:] == 1).mean() * (len(table) > 1))
     else:
-        shut_out = (log.probs[start:] == 0).mean(axis=0)
+        closed = log.probs[start:] == 0
+        # Without contexts, an arm that joins late has simply had a shorter experiment.
+        joined = closed.argmin(axis=0) * log.context_free
+        shut_out = (closed.sum(axis=0) - joined) / (len(closed) - joined)
     lacking = shut_out > (_MOST_SHUT_OUT if log.context_free else 0)
     mismatched = log.mismatched()
     lacking |= mismatched

@@ -45,7 +45,7 @@ def evaluate(
     reward_model
         Predicted rewards, in any of the forms of `target`'s probabilities. They should not be
         fitted to the same rows. The default is a ridge regression for each arm, fitted to earlier
-        rows.
+        rows; without adaptivity or `context`, it is the arm's mean.
     seed
         For a target policy's own randomness.
 
@@ -197,6 +197,9 @@ def _predictions(
     """Each row's predicted reward `[N]` for the logged arm, and under the target."""
     if given is None and log.mismatched().any():  # the rows' order cannot be trusted
         return (np.full(log.arm.size, log.reward.mean()),) * 2
+    if given is None and x is None and _is_fixed_design(log):
+        means = np.bincount(log.arm, log.reward) / log.counts
+        return means[log.arm], np.broadcast_to(probs @ means, log.arm.shape)
     if given is None:
         return _from_earlier_rows(log, probs, x)
     predicted = _by_arm("reward_model", given, log)[0]
@@ -205,6 +208,13 @@ def _predictions(
         raise ValueError(f"reward_model has no entry for arm {log.labels[needed.argmax()]!r}.")
     predicted = np.nan_to_num(predicted)
     return _at_arm(predicted, log.arm), (probs * predicted).sum(axis=1)
+
+
+def _is_fixed_design(log: logs.Log) -> bool:
+    """Whether each arm had one propensity, and so many rows that its own mean is a fair model."""
+    last = np.zeros(len(log.labels))
+    last[log.arm] = log.propensity
+    return log.counts.min() >= _POOR_SIZE and bool((last[log.arm] == log.propensity).all())
 
 
 def _from_earlier_rows(

@@ -46,7 +46,7 @@ def replay(log: Log, policy: Policy, x: Any, names: Any, seed: int) -> np.ndarra
         most_rows=size,
     )
     with jax.enable_x64(True):
-        prepared = jax.tree.map(np.asarray, policy.prepare(problem))
+        prepared = policy.prepare(problem).as_arrays()
         rows = log.arm.astype(np.int32), log.reward, x
         probs, diagnostics = jax.device_get(_run(prepared, space, rows, threefry.seed_key(seed)))
     if (error := density_error(diagnostics)) is not None:

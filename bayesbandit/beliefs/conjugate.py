@@ -37,6 +37,9 @@ class _Tallied(Conjugate):
     def update(self, key: Array, rows: Rows) -> Self:
         return self.replace(tally=self.tally.add(rows))
 
+    def forget(self, factor: Array) -> Self:
+        return self.replace(tally=self.tally.scaled(factor))
+
 
 class _ShapeAndRate(_Tallied):
     alpha: Array
@@ -50,7 +53,7 @@ class _ShapeAndRate(_Tallied):
 class BetaBernoulli(_ShapeAndRate):
     def marginals(self, context: Context | None = None) -> marginals.Beta:
         count, wins = self.tally
-        return marginals.Beta(self.alpha + wins, self.beta + (count - wins))
+        return marginals.Beta(self.alpha + wins, self.beta + jnp.maximum(count - wins, 0))
 
     def sample_order(self, key: Array, context: Context | None = None) -> Array:
         arms = self.marginals()
@@ -146,6 +149,9 @@ class NormalInverseGamma(Conjugate):
         fresh = rows.sum_by_arm((rows.reward - tally.mean[rows.arm]) ** 2, self.mean.size)
         return self.replace(tally=tally, squares=self.squares + (moved + fresh))
 
+    def forget(self, factor: Array) -> Self:
+        return self.replace(tally=self.tally.scaled(factor), squares=factor * self.squares)
+
     def marginals(self, context: Context | None = None) -> marginals.StudentT:
         loc, kappa, alpha, beta = self._posterior()
         scale = jnp.sqrt(self._by_arm(beta / alpha) / kappa)
@@ -200,6 +206,9 @@ class DirichletCategorical(Conjugate):
         cells = rows._replace(arm=rows.arm * self.values.size + category.astype("int32"))
         added = cells.sum_by_arm(1.0, self.counts.size).reshape(self.counts.shape)
         return self.replace(counts=self.counts + added)
+
+    def forget(self, factor: Array) -> Self:
+        return self.replace(counts=factor * self.counts)
 
     def marginals(self, context: Context | None = None) -> marginals.Beta:
         """A Beta with the exact mean and variance, which is exact itself for two values."""

@@ -44,6 +44,9 @@ class Grouped(Conjugate):
         regrouped = rows._replace(arm=jnp.asarray(self.group)[rows.arm])
         return self.replace(groups=self.groups.update(key, regrouped))
 
+    def forget(self, factor: Array) -> Self:
+        return self.replace(groups=self.groups.forget(factor))
+
     def sample(self, key: Array, context: Context) -> Array:
         return self.groups.sample(key, context)[self.group]
 
@@ -67,11 +70,18 @@ class Revalued(Conjugate):
     key: Any = None
     """The words of the key from which `marginals` draws."""
 
+    @property
+    def width(self) -> int:
+        return self.posterior.width
+
     def reset(self, key: Array) -> Self:
         return self.replace(key=jax.random.key_data(key))
 
     def update(self, key: Array, rows: Rows) -> Self:
         return self.replace(posterior=self.posterior.update(key, rows))
+
+    def forget(self, factor: Array) -> Self:
+        return self.replace(posterior=self.posterior.forget(factor))
 
     def parameters(self, key: Array) -> dict[str, Array]:
         return self.posterior.parameters(key)

@@ -48,10 +48,17 @@ class LinearGaussian(Conjugate):
         offset, noise, features = self._linearised(rows.arm, rows.x)
         residual = jnp.broadcast_to((rows.reward - offset)[:, None, None], (*features.shape[:2], 1))
         scale = (jnp.sqrt(rows.weights) / noise)[:, None, None]
-        data = jnp.where(
-            rows.valid[:, None, None], jnp.concatenate([features, residual], -1) * scale, 0
-        )
+        data = jnp.concatenate([features, residual], -1) * scale
+        return self._folded(jnp.where(rows.valid[:, None, None], data, 0))
 
+    def forget(self, factor: Array) -> Self:
+        # Scaling shrinks the prior too, so rows that stand for it make up the loss.
+        size = self.shape[1]
+        prior = jnp.broadcast_to(jnp.eye(size, size + 1)[:, None], self.factor.shape)
+        faded = self.replace(factor=jnp.sqrt(factor) * self.factor)
+        return faded._folded(jnp.sqrt(1 - factor) * prior)
+
+    def _folded(self, data: Array) -> Self:
         def reflect(data: Array, indexed: tuple[Array, Array]) -> tuple[Array, Array]:
             """Fold one column of the data `[N, G, d + 1]` into one row of the factor."""
             index, row = indexed
@@ -83,6 +90,10 @@ class LinearGaussian(Conjugate):
 
         variance = lax.scan(eliminate, features, (self._indices, self.factor))[1].sum(axis=0)
         return marginals.Normal(mean, jnp.sqrt(variance))
+
+    @property
+    def width(self) -> int:
+        return self.shape[0] * (self.shape[1] + 1)
 
     @property
     def _indices(self) -> Array:

@@ -4,6 +4,8 @@ Beta, Gamma and Student-t quantiles and the KL-UCB index all come down to these.
 slow in a loop, and in float32 it is far off once shapes pass a few thousand.
 """
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -101,12 +103,13 @@ def _tail(a: Array, b: Array, offset: Array) -> tuple[Array, Array, Array]:
     fall, slope = deviance(a, b, offset)
     span = crossing(a, b, fall + _DEPTH, 1) - offset
     # Squaring crowds the nodes at the start, where tiny shapes have a sharp bend.
-    root = ((_NODES + 1) / 2).reshape(-1, *[1] * a.ndim)
+    root = ((_NODES + 1) / 2).reshape(-1, *[1] * a.ndim).astype(a.dtype)
     falls, _ = deviance(a, b, offset + span * root**2)
     return (
         fall,
         slope,
-        span * (_WEIGHTS.reshape(root.shape) * root * jnp.exp(fall - falls)).sum(axis=0),
+        span
+        * (_WEIGHTS.reshape(root.shape).astype(a.dtype) * root * jnp.exp(fall - falls)).sum(axis=0),
     )
 
 
@@ -120,5 +123,5 @@ def _exp_remainder(x: Array) -> Array:
 
 def stirling_error(x: Array) -> Array:
     """The error of Stirling's formula for ln Gamma(x)."""
-    direct = gammaln(x) - (x - 0.5) * jnp.log(x) + x - 0.5 * np.log(2 * np.pi)
+    direct = gammaln(x) - (x - 0.5) * jnp.log(x) + x - 0.5 * math.log(2 * math.pi)
     return jnp.where(x < 5, direct, (1 / 12 - (1 / 360 - 1 / 1260 / x / x) / x / x) / x)

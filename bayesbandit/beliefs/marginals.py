@@ -1,6 +1,7 @@
 """The distributions that an arm's expected reward can have."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import equinox as eqx
@@ -14,6 +15,7 @@ from jax.typing import ArrayLike
 from bayesbandit.beliefs import log_odds
 from bayesbandit.core import Cumulants, Marginals
 
+_NODES = 64
 _TAIL_DRAWS = 10
 _LONGEST_NETWORK = 64
 
@@ -28,8 +30,8 @@ class Continuous(Marginals):
     @abstractmethod
     def _log_cdf(self, value: Array) -> Array: ...
 
-    def best_probs(self, nodes: int = 64) -> Array:
-        """Each arm's probability of being the largest, if they are independent.
+    def best_probs(self, nodes: int = _NODES, available: Array | None = None) -> Array:
+        """Each arm's probability of being the largest of those `available`, if independent.
 
         Half the nodes lie at the largest of the arms' quantiles, which follow the widest contender.
         The others are those of the arm with the highest floor, which is often far narrower.
@@ -37,10 +39,11 @@ class Continuous(Marginals):
         """
         reach = 3.0 + min(2.0, nodes / 64)
         z = jnp.asarray(np.linspace(-reach, reach + 1, nodes)[:, None], float)
-        quantiles = self._rough_quantiles(z)
+        quantiles = _where(available, self._rough_quantiles(z), -jnp.inf)
         is_surest = jnp.arange(quantiles.shape[1]) == quantiles[0].argmax()
         surest = jnp.where(is_surest, quantiles[1::2], -jnp.inf).max(axis=1)
         below = self._log_cdf(_merged(quantiles[::2].max(axis=1), surest)[:, None])
+        below = _where(available, below, 0)
         rise = jnp.maximum(jnp.concatenate([below[1:], 0 * below[:1]]) - below, 0)
         total = rise.sum(axis=1, keepdims=True)
         mass = -jnp.exp(below.sum(axis=1, keepdims=True) + total) * jnp.expm1(-total)
@@ -61,10 +64,10 @@ class Normal(Continuous):
     def upper(self, tail: ArrayLike) -> Array:
         return self.loc - self.scale * ndtri(jnp.asarray(tail, float))
 
-    def best_probs(self, nodes: int = 64) -> Array:
+    def best_probs(self, nodes: int = _NODES, available: Array | None = None) -> Array:
         # Around 0, and with some spread, even arms that are known exactly can share a tie.
-        loc = self.loc - self.loc.max()
-        return Continuous.best_probs(Normal(loc, jnp.maximum(self.scale, 1e-18)), nodes)
+        loc = self.loc - _where(available, self.loc, -jnp.inf).max()
+        return Continuous.best_probs(Normal(loc, jnp.maximum(self.scale, 1e-18)), nodes, available)
 
     def _rough_quantiles(self, z: Array) -> Array:
         return self.loc + self.scale * z
@@ -94,10 +97,18 @@ class _OfLogOdds(Continuous):
         return self._order(log_odds.upper_offset(*self._shapes(), tail))
 
     def _rough_quantiles(self, z: Array) -> Array:
-        return jax.lax.cummax(self._order(log_odds.rough_offset(*self._shapes(), z)))
+        return jax.lax.cummax(self._order(self._on_grid(log_odds.rough_offset, z)))
 
     def _log_cdf(self, value: Array) -> Array:
-        return log_odds.log_cdf(*self._shapes(), self._offset(value))
+        return self._on_grid(log_odds.log_cdf, self._offset(value))
+
+    def _on_grid(self, function: Callable[..., Array], grid: Array) -> Array:
+        """A coarse grid's error dwarfs that of float32, in which logarithms are far faster."""
+        dtype = jnp.float32 if len(grid) <= _NODES else grid.dtype
+        a, b = (shape.astype(dtype)[:, None] for shape in self._shapes())
+        # The grid is the longer axis, and only the last one is vectorised.
+        nodes = jax.lax.optimization_barrier(grid.T.astype(dtype))
+        return jax.lax.optimization_barrier(function(a, b, nodes)).T.astype(grid.dtype)
 
 
 class Beta(_OfLogOdds):
@@ -288,6 +299,10 @@ class Indexed(Marginals):
 
     def cumulants(self) -> Cumulants:
         return jax.tree.map(lambda values: values[self.group], self.groups.cumulants())
+
+
+def _where(available: Array | None, values: Array, fill: float) -> Array:
+    return values if available is None else jnp.where(available, values, fill)
 
 
 def _merged(first: Array, second: Array) -> Array:

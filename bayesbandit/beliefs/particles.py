@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesbandit import random
-from bayesbandit.beliefs.weighted import WeightedDraws, broken_sites
+from bayesbandit.beliefs.weighted import WeightedDraws, broken_sites, faded
 from bayesbandit.core import Rows
 from bayesbandit.inference.engine import Cloud, Engine, Fit, News
 from bayesbandit.inference.history import Columns, History
@@ -16,6 +16,8 @@ from bayesbandit.inference.target import CLOUD_CHUNK, Target
 from bayesbandit.lanes import over_keys, over_particles
 from bayesbandit.tracing import Latents, Program
 from bayesbandit.tracing.coordinates import Coordinates
+
+_FORGOTTEN = 1e-8  # the weight under which a discounted row is skipped
 
 
 class Particles(WeightedDraws):
@@ -29,6 +31,11 @@ class Particles(WeightedDraws):
         Refit at the next update, whatever the schedule says.
     latest, counts
         The engine's troubles in the last refit, and the totals of those and of the refits.
+    kept, evidence
+        Under discounting, the factor that the next update applies to the earlier rows, and their
+        log likelihood at each draw.
+    search
+        With real data, the state of the search for another mode.
     """
 
     program: Program
@@ -42,6 +49,9 @@ class Particles(WeightedDraws):
     demanded: Any
     latest: Any
     counts: Any
+    kept: Any
+    evidence: Any
+    search: Any
     iterative: ClassVar[bool] = True
 
     def __init__(self, coordinates: Coordinates, engine: Engine, rows: int) -> None:
@@ -49,7 +59,7 @@ class Particles(WeightedDraws):
         self.program, self.coordinates, self.engine = coordinates.program, coordinates, engine
         self.history, self.cloud, self.broken = History.empty(self.program, rows), None, None
         self.pending, self.demanded = 0.0, False
-        self.state = self.latest = self.counts = None
+        self.state = self.latest = self.counts = self.kept = self.evidence = self.search = None
 
     def reset(self, key: Array) -> Self:
         draw_key, engine_key, factor_key = random.split(key, 3)
@@ -82,19 +92,43 @@ class Particles(WeightedDraws):
 
     def update(self, key: Array, rows: Rows) -> Self:
         columns, weights = Columns.of(self.program, rows), rows.weights
-        history, slots = self.history.add(columns, weights)
+        fades = self.kept is not None
+        earlier = self.history
+        if fades:
+            lost = (1 - self.kept) * earlier.counts
+            earlier = earlier._replace(counts=self.kept * earlier.counts)
+        history, slots = earlier.add(columns, weights)
+        if fades:
+            history = history._replace(
+                oldest=(history.counts + lost > _FORGOTTEN).argmax().astype("int32")
+            )
         belief = self.replace(history=history, pending=self.pending + weights.sum())
 
-        def news() -> Target:
-            return belief._target(jnp.zeros_like(history.counts).at[slots].add(weights), 0.0)
+        def news(lost: Any) -> Target:
+            return belief._target(jnp.zeros_like(history.counts).at[slots].add(weights) - lost, 0.0)
 
         if weights.size <= CLOUD_CHUNK:
             terms = self._likelihoods(columns, weights)
             terms = jnp.pad(terms, ((0, len(self.program.factors)), (0, 0)))
         else:
-            target = news()
+            target = news(0)
             terms = over_particles(lambda p: target.evidence(p, slots.min()), self.cloud.positions)
-        return belief._absorb(key, news, terms, self.demanded)
+        if not fades:
+            return belief._absorb(key, lambda: news(0), terms, self.demanded)
+        change = terms.at[0].add(faded(self.evidence, self.kept))
+        belief = belief._absorb(key, lambda: news(lost), change, self.demanded)
+        evidence = lax.cond(
+            belief.counts["refits"] > self.counts["refits"],
+            lambda: belief._row_evidence(),
+            lambda: self.evidence + change.sum(axis=0),
+        )
+        return belief.replace(kept=jnp.ones_like(self.kept), evidence=evidence)
+
+    def forget(self, factor: Array) -> Self:
+        if self.kept is None:
+            history = self.history._replace(oldest=jnp.int32(0))
+            return self.replace(kept=factor, evidence=self._row_evidence(), history=history)
+        return self.replace(kept=factor * self.kept)
 
     def diagnostics(self) -> dict[str, Array]:
         return self.counts | super().diagnostics()
@@ -124,6 +158,10 @@ class Particles(WeightedDraws):
     @property
     def _evidence_sites(self) -> tuple[str, ...]:
         return self.program.likelihood_sites + self.program.factors
+
+    def _row_evidence(self) -> Array:
+        rows = self._target(self.history.counts, 0.0)
+        return over_particles(lambda p: rows.evidence(p).sum(), self.cloud.positions)
 
     def _target(self, weights: Array, factor_weight: float) -> Target:
         return Target(self.coordinates, self.history, weights, jnp.asarray(factor_weight, float))

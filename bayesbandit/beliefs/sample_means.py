@@ -30,10 +30,13 @@ class Tally(NamedTuple):
             self.count + rows.sum_by_arm(1.0, arms), self.total + rows.sum_by_arm(rows.reward, arms)
         )
 
+    def scaled(self, factor: Array) -> "Tally":
+        return Tally(factor * self.count, factor * self.total)
+
     @property
     def mean(self) -> Array:
         """The sample means, and 0 for arms without data."""
-        return self.total / jnp.maximum(self.count, 1)
+        return self.total / jnp.where(self.count > 0, self.count, 1)
 
 
 class SampleMeans(Belief):
@@ -52,6 +55,9 @@ class SampleMeans(Belief):
     def update(self, key: Array, rows: Rows) -> Self:
         return self.replace(tally=self.tally.add(rows))
 
+    def forget(self, factor: Array) -> Self:
+        return self.replace(tally=self.tally.scaled(factor))
+
     def sample(self, key: Array, context: Context) -> Array:
         arms = self.marginals(context)
         return arms.loc + arms.scale * random.normal(key, arms.loc.shape)
@@ -59,4 +65,4 @@ class SampleMeans(Belief):
     def marginals(self, context: Context) -> marginals.Normal:
         count = self.tally.count
         mean = jnp.where(count > 0, self.tally.mean, jnp.inf)
-        return marginals.Normal(mean, self.scale / jnp.sqrt(jnp.maximum(count, 1)))
+        return marginals.Normal(mean, self.scale / jnp.sqrt(jnp.where(count > 0, count, 1)))

@@ -34,6 +34,10 @@ class WeightedDraws(Belief):
     @abstractmethod
     def latents_at(self, position: Array) -> Latents: ...
 
+    @property
+    def width(self) -> int:
+        return self.cloud.log_weights.size
+
     def latents(self, key: Array) -> Latents:
         """One draw of the model's latents."""
         return self.latents_at(self.cloud.positions[:, self.cloud.pick(random.uniform(key))])
@@ -85,6 +89,11 @@ def broken_sites(terms: Array, weights: Array) -> Array:
     return (stray > _STRAY_SHARE) | ~((terms > -jnp.inf) & (weights > 0)).any(axis=1)
 
 
+def faded(evidence: Array, factor: Array) -> Array:
+    """The change in log weights when `evidence` is discounted. What is ruled out stays so."""
+    return jnp.where(jnp.isfinite(evidence), (factor - 1) * evidence, 0)
+
+
 def density_error(diagnostics: dict[str, Any], where: str = "") -> ModelError | None:
     """The error to raise if any of a belief's diagnostics reports a broken density."""
     for name, value in diagnostics.items():
@@ -103,11 +112,13 @@ class Hypotheses(WeightedDraws):
     program: Program
     cloud: Any
     broken: Any
+    log_prior: Any
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self.cloud = jax.device_get(_enumerate(program))
         self.broken = dict.fromkeys(program.likelihood_sites, False)
+        self.log_prior = self.cloud.log_weights
 
     def latents_at(self, position: Array) -> Latents:
         (site,) = self.program.latents
@@ -117,6 +128,11 @@ class Hypotheses(WeightedDraws):
         terms = self._likelihoods(Columns.of(self.program, rows), rows.weights)
         belief, gain = self._noting_faults(self.program.likelihood_sites, terms)
         return belief.replace(cloud=self.cloud.reweighted(gain))
+
+    def forget(self, factor: Array) -> Self:
+        return self.replace(
+            cloud=self.cloud.reweighted(faded(self.cloud.log_weights - self.log_prior, factor))
+        )
 
 
 def _enumerate(program: Program) -> Cloud:

@@ -9,10 +9,11 @@ from bayesbandit.core.interfaces import (
     Problem,
     Space,
 )
-from bayesbandit.core.records import Context, Cumulants, Decision, Joint, Rows
+from bayesbandit.core.records import EMPTY, Context, Cumulants, Decision, Joint, Rows
 from bayesbandit.core.support import Support
 
 __all__ = [
+    "EMPTY",
     "Belief",
     "Component",
     "Context",

@@ -9,10 +9,13 @@ import copy
 import dataclasses
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -42,6 +45,31 @@ class Component(eqx.Module):
                 )
             object.__setattr__(result, name, value)
         return result
+
+    def parts(self) -> Iterator["Component"]:
+        """This component, and all those nested in it."""
+        yield self
+        values = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        for node in jax.tree.leaves(values, is_leaf=lambda node: isinstance(node, Component)):
+            if isinstance(node, Component):
+                yield from node.parts()
+
+    def as_arrays(self) -> Self:
+        """A copy whose numbers are NumPy arrays, so that equal shapes share a compilation."""
+
+        def convert(path: Any, leaf: Any) -> Any:
+            if isinstance(leaf, Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                return leaf
+            array = np.array(leaf)
+            if array.dtype.kind not in "biuf":
+                raise TypeError(
+                    f"{type(self).__name__}{jax.tree_util.keystr(path)} is {checks.brief(leaf)}, "
+                    "which is not a number or an array. Declare the field with "
+                    "equinox.field(static=True)."
+                )
+            return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+        return jax.tree.map_with_path(convert, self)
 
 
 class Space(Component):
@@ -75,6 +103,15 @@ class Space(Component):
         """The probabilities `[K]` behind `best`, where an action is a single arm."""
         return None
 
+    @property
+    def available(self) -> Array | None:
+        """Which arms `[K]` may be chosen in this round, or None for all."""
+        return None
+
+    def masked(self, values: Array, fill: ArrayLike) -> Array:
+        """`values[K]`, with `fill` for the arms that are not available."""
+        return values if self.available is None else jnp.where(self.available, values, fill)
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -102,6 +139,8 @@ class Problem:
         The number of rounds, if known.
     most_rows
         How many rows a belief must have room for, if more than the horizon implies.
+    live
+        Whether this is a real experiment. Beliefs are then sized for accuracy, and grow as needed.
     """
 
     labels: checks.Labels
@@ -113,6 +152,7 @@ class Problem:
     x_names: tuple[str, ...] | None = None
     horizon: int | None = None
     most_rows: int = 0
+    live: bool = False
 
     @property
     def arms(self) -> int:
@@ -134,6 +174,15 @@ class Problem:
             raise ValueError(
                 f"{who} needs rewards that are {allowed}, but the environment's can be "
                 f"{self.rewards}. {fix}"
+            )
+
+    def require_sites(self, allowed: dict[str, Support], who: str) -> None:
+        """Raise unless rewards have these parts, and each is `allowed`."""
+        given = self.rewards if isinstance(self.rewards, dict) else {}
+        if given.keys() != allowed.keys() or not all(allowed[n].covers(given[n]) for n in given):
+            raise ValueError(
+                f"{who} observes the sites {list(allowed)}, which the environment does not give. "
+                "Simulate from a model with the same sites."
             )
 
 
@@ -170,6 +219,11 @@ class Belief(Component):
     """Whether an update can take a long time, which depends on the data. Replicates then run one
     at a time, so that none waits for another."""
 
+    @property
+    def width(self) -> int:
+        """About how many numbers one row's update involves. This sizes large updates."""
+        return 1
+
     def prepare(self, problem: Problem) -> "Belief":
         """Check the problem and size the state for it."""
         return self
@@ -181,6 +235,10 @@ class Belief(Component):
     @abstractmethod
     def update(self, key: Array, rows: Rows) -> Self:
         """Learn from a batch of rows."""
+
+    def forget(self, factor: Array) -> Self:
+        """Multiply the weight of all rows so far by `factor`. An `update` follows."""
+        raise TypeError(f"{type(self).__name__} cannot be discounted, as it has no forget method.")
 
     @abstractmethod
     def sample(self, key: Array, context: Context) -> Array:
@@ -203,11 +261,11 @@ class Belief(Component):
         draws = lanes.over_keys(lambda key: self.sample(key, context), key, JOINT_DRAWS)
         return Joint(draws, jnp.full(JOINT_DRAWS, 1 / JOINT_DRAWS))
 
-    def best_probs(self, key: Array, context: Context) -> Array:
-        """Each arm's probability of being the best `[K]`."""
+    def best_probs(self, key: Array, context: Context, available: Array | None = None) -> Array:
+        """Each arm's probability `[K]` of being the best of those `available`."""
         if self.has_independent_arms():
-            return self.marginals(context).best_probs()  # type: ignore[attr-defined]
-        return self.joint(key, context).wins().sum(axis=1)
+            return self.marginals(context).best_probs(available=available)  # type: ignore[attr-defined]
+        return self.joint(key, context).among(available).wins().sum(axis=1)
 
     def diagnostics(self) -> dict[str, Array]:
         """Counts of the refits so far, and of what went wrong in them."""
@@ -219,6 +277,11 @@ class Policy(Component):
 
     sets_own_floor: ClassVar[bool] = False
     """Whether it limits its own probabilities, which `WithPropensities` must then leave alone."""
+
+    @property
+    def needs_probs(self) -> bool:
+        """Whether `update` may read `rows.probs`. If not, an experiment saves building them."""
+        return type(self).update is not Policy.update
 
     def prepare(self, problem: Problem) -> Self:
         """Check the problem and size the state for it."""
@@ -245,6 +308,15 @@ class Policy(Component):
     def update(self, key: Array, rows: Rows) -> Self:
         """Learn from a batch of rows."""
         return self
+
+    def forget(self, factor: Array) -> Self:
+        """Multiply the weight of all rows so far by `factor`, for `Discounted`."""
+        if type(self).update is Policy.update:
+            return self
+        raise TypeError(
+            f"{type(self).__name__} cannot be discounted, as it has no way to forget. Use a policy "
+            "such as Thompson or UCB."
+        )
 
     def diagnostics(self) -> dict[str, Array]:
         """Numbers to report for each replicate at the end, such as those of a belief."""

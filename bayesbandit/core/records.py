@@ -6,6 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+EMPTY = -2
+"""The arm in a slot that an action leaves empty, as a short path does."""
+
 _DENSE_CELLS = 4096
 
 
@@ -48,6 +51,12 @@ class Joint(NamedTuple):
     draws: Array
     weights: Array
 
+    def among(self, available: Array | None) -> "Joint":
+        """These draws, with the arms that are not `available[K]` at minus infinity."""
+        if available is None:
+            return self
+        return self._replace(draws=jnp.where(available[:, None], self.draws, -jnp.inf))
+
     def wins(self) -> Array:
         """Each draw's weight `[K, S]`, shared among the arms that are best in it."""
         best = (self.draws == self.draws.max(axis=0)).astype(float)
@@ -64,10 +73,13 @@ class Rows(NamedTuple):
     x
         The pulled arm's features `[N, ...]`, or None.
     probs
-        The probabilities `[N, K]` of the decision behind each row, or None.
+        The probabilities `[N, K]` of the decision behind each row, or None. They are zeros for a
+        row that the policy did not choose.
     repeats
-        How many identical observations `[N]` each row stands for, or None for one each. It is
-        always None in a simulation.
+        How many identical observations `[N]` each row counts as, or None for one each. Totals and
+        discounting set it, and `weights` and `sum_by_arm` allow for it.
+    round, span
+        When each row's arm was chosen `[N]`. Totals are spread over `span` rounds that end then.
     """
 
     arm: Array
@@ -76,6 +88,8 @@ class Rows(NamedTuple):
     x: Array | None = None
     probs: Array | None = None
     repeats: Array | None = None
+    round: Array | None = None
+    span: Array | None = None
 
     @classmethod
     def answering(cls, context: Context, decision: Decision, reward: Any) -> "Rows":
@@ -84,9 +98,10 @@ class Rows(NamedTuple):
         return cls(
             arm,
             reward,
-            valid=jnp.ones(arm.shape, bool),
+            valid=arm != EMPTY,
             x=None if context.x is None else context.x[arm],
             probs=None if probs is None else jnp.broadcast_to(probs, (*arm.shape, probs.size)),
+            round=jnp.full(arm.shape, context.round),
         )
 
     @property

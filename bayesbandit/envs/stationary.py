@@ -1,7 +1,7 @@
 """Arms with fixed mean rewards."""
 
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -45,30 +45,41 @@ def prepared_space(space: Space | None, arms: int) -> Space:
     return (TopK(1) if space is None else space).prepare(arms)
 
 
-class _Stationary(Environment):
+class Stationary(Environment):
+    """What `Bernoulli` and `Gaussian` have in common."""
+
     means: Any
     space: Space
     best: Any
     labels: checks.Labels = eqx.field(static=True)
+    limits: ClassVar[dict[str, float]] = {}
 
-    def _set_means(self, means: Any, arms: Any, space: Space | None, **limits: float) -> None:
+    def with_means(self, means: Any) -> Self:
+        """This environment with other means for the same arms."""
+        return self.replace(means=self._read(means, self.labels)[0])
+
+    def _set_means(self, means: Any, arms: Any, space: Space | None) -> None:
+        self.means, self.labels = self._read(means, arms)
+        self.space, self.best = prepared_space(space, len(self.labels)), None
+
+    def _read(self, means: Any, arms: Any) -> tuple[np.ndarray, checks.Labels]:
         if (named := checks.by_label(means)) is not None:
             arms = list(named) if arms is None else arms
             means = checks.aligned("means", means, checks.labels(arms))
         elif arms is None:
             arms = getattr(means, "columns", None)
-        self.means = checks.array("means", means, **limits)
-        if self.means.ndim not in (1, 2) or self.means.size == 0:
+        means = checks.array("means", means, **self.limits)
+        if means.ndim not in (1, 2) or means.size == 0:
             raise ValueError(
                 "means must have shape [arms] or [replicates, arms], with at least one arm, but it "
-                f"has shape {self.means.shape}."
+                f"has shape {means.shape}."
             )
-        self.labels = checks.labels(self.means.shape[-1] if arms is None else arms)
-        if len(self.labels) != self.means.shape[-1]:
+        labels = checks.labels(means.shape[-1] if arms is None else arms)
+        if len(labels) != means.shape[-1]:
             raise ValueError(
-                f"arms has {len(self.labels)} labels, but means has {self.means.shape[-1]} arms."
+                f"arms has {len(labels)} labels, but means has {means.shape[-1]} arms."
             )
-        self.space, self.best = prepared_space(space, len(self.labels)), None
+        return means, labels
 
     @abstractmethod
     def _reward(self, key: Array, arm: Array) -> Array: ...
@@ -96,7 +107,7 @@ def _of_replicate(values: Any, replicate: Array) -> Array:
     return jnp.asarray(values)[replicate] if values.ndim == 2 else jnp.asarray(values)
 
 
-class Bernoulli(_Stationary):
+class Bernoulli(Stationary):
     """Rewards of 0 or 1.
 
     Parameters
@@ -109,8 +120,10 @@ class Bernoulli(_Stationary):
         The actions allowed. With `TopK(m)`, each of the m arms pulled shows its own reward.
     """
 
+    limits: ClassVar[dict[str, float]] = {"least": 0, "most": 1}
+
     def __init__(self, means: Any, *, arms: Any = None, space: Space | None = None) -> None:
-        self._set_means(means, arms, space, least=0, most=1)
+        self._set_means(means, arms, space)
 
     def problem(self) -> Problem:
         return Problem(self.labels, self.space, Support(0, 1, integer=True), signal_to_noise=0)
@@ -122,7 +135,7 @@ class Bernoulli(_Stationary):
         return (random.uniform(key, arm.shape) < self.means[arm]).astype(float)
 
 
-class Gaussian(_Stationary):
+class Gaussian(Stationary):
     """Normal rewards. `sd` is one number, or one for each mean; the rest is as for `Bernoulli`."""
 
     sd: Any

@@ -32,13 +32,15 @@ class History(NamedTuple):
     """The first `filled` rows of `columns`, each standing for `counts` observations.
 
     `recent` maps a hash of a discrete row to where that row was last put, so that identical rows
-    are stored and evaluated once. A collision only stores a row twice.
+    are stored and evaluated once. A collision only stores a row twice. Rows before `oldest`
+    have been discounted to nothing.
     """
 
     columns: Columns
     counts: Any
     filled: Any
     recent: Any
+    oldest: Any = None
 
     @classmethod
     def empty(cls, program: Program, rows: int) -> "History":
@@ -98,4 +100,4 @@ def _add_row(history: History, weighted: tuple[Columns, Array]) -> tuple[History
     columns = jax.tree.map(put, history.columns, row)
     counts = put(history.counts, history.counts[slot] + weight)
     filled = history.filled + ((slot == history.filled) & (weight > 0))
-    return History(columns, counts, filled, recent), slot
+    return History(columns, counts, filled, recent, history.oldest), slot

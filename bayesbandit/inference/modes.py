@@ -29,11 +29,22 @@ class Rival(NamedTuple):
     log_odds: Array
 
 
-def conflicts(prior: np.ndarray, posterior: np.ndarray) -> bool:
-    """Whether any latent has moved far into its prior's tail, given draws `[D, P]` of both."""
-    low, middle, high = np.quantile(prior, [0.16, 0.5, 0.84], axis=1)
-    moved = np.abs(np.median(posterior, axis=1) - middle)
-    return len(prior) <= _MOST_LATENTS and bool((moved > _CONFLICT * (high - low) / 2).any())
+class Search(NamedTuple):
+    """The `quantiles` of the prior's draws, and the number of rows at the last search."""
+
+    prior: np.ndarray
+    rows: np.ndarray
+
+    def conflicts(self, positions: np.ndarray) -> bool:
+        """Whether any latent has moved far into its prior's tail, given draws `[D, P]`."""
+        low, middle, high = self.prior
+        moved = np.abs(np.median(positions, axis=1) - middle)
+        return len(moved) <= _MOST_LATENTS and bool((moved > _CONFLICT * (high - low) / 2).any())
+
+
+def quantiles(positions: np.ndarray) -> np.ndarray:
+    """The median of draws `[D, P]`, and about one sd either side."""
+    return np.quantile(positions, [0.16, 0.5, 0.84], axis=1)
 
 
 def rival_mode(key: Array, target: Target, cloud: Cloud) -> Rival:

@@ -19,7 +19,7 @@ def weighted_likelihood(
     program: Program, latents: Latents, columns: Columns, weights: Array
 ) -> Array:
     """The log likelihood of some rows, for each of the program's `likelihood_sites`."""
-    terms = jnp.where(weights > 0, weights * program.log_likelihoods(latents, *columns), 0)
+    terms = jnp.where(weights != 0, weights * program.log_likelihoods(latents, *columns), 0)
     return terms[:, 0] if weights.size == 1 else terms.sum(axis=1)
 
 
@@ -99,6 +99,8 @@ class Target(NamedTuple):
             return start + chunk, jax.tree.map(jnp.add, total, part)
 
         start = jnp.asarray(first_row, "int32")
+        if self.history.oldest is not None:
+            start = jnp.maximum(start, self.history.oldest)
         return lax.while_loop(lambda state: state[0] < self.history.filled, add, (start, zeros))[1]
 
     def _factors(self, point: Point) -> Array:

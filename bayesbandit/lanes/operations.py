@@ -89,6 +89,24 @@ def _lookup(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | N
     return [result]
 
 
+def _slice(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
+    """At a shared position, a slice simply takes all the lanes."""
+    table, *starts = operands
+    if count_lanes(starts) is not None:
+        return _lookup(equation, operands, lanes)
+    sizes = (*equation.params["slice_sizes"], lanes)
+    return [lax.dynamic_slice(table.data, (*starts, jnp.zeros_like(starts[0])), sizes)]
+
+
+def _update_slice(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
+    """The reverse of `_slice`."""
+    table, update, *starts = operands
+    if not starts or count_lanes(starts) is not None:
+        return None
+    table, update = spread(table, lanes).data, spread(update, lanes).data
+    return [lax.dynamic_update_slice(table, update, (*starts, jnp.zeros_like(starts[0])))]
+
+
 def _gather(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
     """With shared indices, each slice simply takes all the lanes."""
     if is_lanes(operands[1]):
@@ -136,7 +154,8 @@ _LEADING = REDUCTIONS | {
 }
 _RULES = {
     "broadcast_in_dim": _broadcast,
-    "dynamic_slice": _lookup,
+    "dynamic_slice": _slice,
+    "dynamic_update_slice": _update_slice,
     "gather": _gather,
     "pad": _pad,
     "scatter-add": _scatter,

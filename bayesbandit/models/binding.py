@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from bayesbandit import checks
@@ -11,8 +12,16 @@ from bayesbandit.beliefs.particles import Particles
 from bayesbandit.beliefs.weighted import Hypotheses
 from bayesbandit.core import Belief
 from bayesbandit.inference import NUTS, SMC, SVI, Engine, Laplace
-from bayesbandit.tracing import CheckedProgram, Conjugacy, ModelError, NotConjugate, find_conjugacy
+from bayesbandit.tracing import (
+    CheckedProgram,
+    Conjugacy,
+    ModelError,
+    NotConjugate,
+    distributions,
+    find_conjugacy,
+)
 from bayesbandit.tracing.coordinates import Coordinates
+from bayesbandit.tracing.program import plausible
 
 _ENGINES: dict[str, Any] = {"smc": SMC, "nuts": NUTS, "svi": SVI, "laplace": Laplace}
 _EXACT = ("auto", "conjugate")
@@ -34,6 +43,7 @@ class Binding:
 
     def __init__(self, checked: CheckedProgram, labels: checks.Labels) -> None:
         self.checked, self.program, self.labels = checked, checked.program, labels
+        self.sites = tuple(site.name for site in self.program.observed)
         self.has_hypotheses = any(site.discrete for site in self.program.latents)
         self.proof: Conjugacy | None = None
         self.obstacle = ""
@@ -88,6 +98,26 @@ class Binding:
             "Use fewer draws, or SVI.",
         )
         return Particles(self.coordinates, engine, rows)
+
+    @cached_property
+    def likelihood(self) -> type | None:
+        """The class of the reward's distribution, if that alone makes up the likelihood."""
+        program, found = self.program, []
+        if len(program.likelihood_sites) > 1:
+            return None
+
+        def trace() -> None:
+            site = program.run_prior(plausible)[program.observed[0].name]
+            found.append(type(distributions.unwrapped(site["fn"])))
+
+        with jax.enable_x64(True):
+            jax.eval_shape(trace)
+        return found[0]
+
+    @property
+    def has_known_noise(self) -> bool:
+        """Whether Normal rewards are proved to matter only through their sums."""
+        return self.proof is not None and self.proof.family in ("Normal-Normal", "linear-Gaussian")
 
     @cached_property
     def coordinates(self) -> Coordinates:

@@ -1,7 +1,7 @@
 """A user's NumPyro function as a prior, and as an environment."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit import checks, tables
-from bayesbandit.core import Belief, Environment, Problem, Space, Support
+from bayesbandit.core import Belief, Environment, Problem, Space
 from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.generative import Generative
 from bayesbandit.models.binding import Binding, check_inference
@@ -112,7 +112,7 @@ class Model:
         space
             The actions allowed.
         """
-        labels = self._own_labels("to serve as an environment")
+        labels = self._required_labels("to serve as an environment")
         if context is None:
             binding = self._bind(labels, None, True, "Use model.environment(context=...).")
             return Generative(binding.checked, labels, truth, space, None)
@@ -122,13 +122,33 @@ class Model:
 
     def belief(self, problem: Problem, inference: Any = "auto") -> Belief:
         """The prior over a problem's arms, in the form that `inference` updates."""
-        self._check_arms(problem.labels)
-        labels, fix = self.labels or problem.labels, "Use an environment that has features."
-        binding = self._bind(labels, problem.x_shape, problem.x_per_arm, fix)
+        binding = self.binding(problem)
         self._check_rewards(problem, binding)
+        rows = max((problem.horizon or 0) * problem.space.slots, problem.most_rows)
         with jax.enable_x64(True):
-            rows = max((problem.horizon or 0) * problem.space.slots, problem.most_rows)
-            return binding.belief(inference, rows, thorough=False)
+            return binding.belief(inference, 0 if problem.live else rows, thorough=problem.live)
+
+    def binding(self, problem: Problem) -> Binding:
+        """This model, checked for a problem's arms and features."""
+        self._check_arms(problem.labels)
+        fix = "Pass x=." if problem.live else "Use an environment that has features."
+        return self._bind(self.labels or problem.labels, problem.x_shape, problem.x_per_arm, fix)
+
+    @property
+    def takes_features(self) -> bool:
+        """Whether the function has an argument `x`."""
+        return self._source.takes("x")
+
+    def own_labels(self) -> checks.Labels | None:
+        """The arms, if the model fixes them."""
+        return self.labels
+
+    def with_arms(self, labels: checks.Labels, priors: Sequence[Mapping[str, Any]]) -> Self:
+        """This model for `labels`, whose last arms are new and have the given `priors`."""
+        raise ValueError(
+            f"{self._signature()} fixes its number of arms. Give a model for all {len(labels)} "
+            f"arms, in the order {checks.brief(list(labels))}, as add_arm(arm, model=...)."
+        )
 
     def check_inference(self, inference: Any) -> None:
         """Raise now if `inference` cannot be used with this model."""
@@ -201,15 +221,15 @@ class Model:
         check_inference(inference)
         features, names = (None, None) if x is None else tables.features("x", x)
         shape = None if features is None else features.shape[1:]
-        binding = self._bind(self._own_labels("to be fitted"), shape, True, "Pass x=.")
-        return Posterior(binding, inference, checks.count("seed", seed, least=0), names)
+        binding = self._bind(self._required_labels("to be fitted"), shape, True, "Pass x=.")
+        return Posterior.before_data(binding, inference, checks.count("seed", seed, least=0), names)
 
-    def _own_labels(self, purpose: str) -> checks.Labels:
-        if self.labels is None:
+    def _required_labels(self, purpose: str) -> checks.Labels:
+        if (labels := self.own_labels()) is None:
             raise ValueError(
                 f"{self._signature()} needs arms= {purpose}. Give a count or a list of labels."
             )
-        return self.labels
+        return labels
 
     def _check_arms(self, labels: checks.Labels) -> None:
         if self.labels is None or labels == self.labels:
@@ -232,12 +252,7 @@ class Model:
         if len(supports) == 1:
             problem.require_rewards(next(iter(supports.values())), who, fix)
             return
-        given: dict[str, Support] = problem.rewards if isinstance(problem.rewards, dict) else {}
-        if given.keys() != supports.keys() or not all(supports[n].covers(given[n]) for n in given):
-            raise ValueError(
-                f"{who} observes the sites {list(supports)}, which the environment does not give. "
-                "Simulate from a model with the same sites."
-            )
+        problem.require_sites(supports, who)
 
 
 def _is_traced(value: Any) -> bool:

@@ -1,20 +1,18 @@
 """Users' data, checked against a model and packed into rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 from jax.experimental import checkify
 
-from bayesbandit import lanes, tables
-from bayesbandit.core import Rows, Support
+from bayesbandit import checks, lanes, tables
+from bayesbandit.core import Support
 from bayesbandit.inference.history import Columns
+from bayesbandit.models import fitting
 from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Program
-
-_FEWEST_ROWS = 16
 
 
 def read_design(binding: Binding, arm: Any, x: Any, names: tables.Names) -> tuple[np.ndarray, Any]:
@@ -35,52 +33,77 @@ def read_design(binding: Binding, arm: Any, x: Any, names: tables.Names) -> tupl
         )
     tables.check_lengths({"arm": indices, "x": features})
     if program.indexes_by_x and indices.size:
-        _check_indices(program, indices, features)
+        check_indices(program, indices, features)
     return indices, features
+
+
+def read_context(binding: Binding, x: Any, names: tables.Names) -> Any:
+    """Each arm's features `[K, ...]`, from one row for all arms or a row for each; or None."""
+    shape, labels = binding.program.x_shape, binding.labels
+    if shape is None or x is None:
+        return read_design(binding, [], x, names)[1]
+    if names and (named := checks.by_label(x)) is not None:
+        x = {name: np.atleast_1d(value) for name, value in named.items()}
+    if tables.is_by_arm(x, labels):
+        x = x.loc[list(labels)]
+    features = tables.features("x", x, names)[0]
+    if features.shape not in (shape, (1, *shape), (len(labels), *shape)):
+        raise ValueError(
+            f"x must have shape {shape}, or {(len(labels), *shape)} with a row for each arm, but "
+            f"it has shape {features.shape}."
+        )
+    with jax.enable_x64(True):
+        return read_design(binding, labels, np.broadcast_to(features, (len(labels), *shape)), None)[
+            1
+        ]
 
 
 def read(binding: Binding, arm: Any, reward: Any, x: Any, names: tables.Names) -> Columns:
     """Checked rows, in the order given."""
-    program, supports = binding.program, binding.checked.supports
-    by_site = {site.name: reward for site in program.observed}
-    if len(by_site) > 1 or isinstance(reward, Mapping):
-        given = list(getattr(reward, "columns", reward if isinstance(reward, Mapping) else []))
-        if any(site not in given for site in by_site):
-            raise ValueError(f"reward must be a dict or DataFrame with entries {list(by_site)}.")
-        by_site = {site: reward[site] for site in by_site}
-    tables.check_order({"arm": arm, "x": x, **by_site})
+    given = by_site(binding.sites, reward)
+    tables.check_order({"arm": arm, "x": x, **given})
     indices, features = read_design(binding, arm, x, names)
-    by_site = {site: tables.column(site, values) for site, values in by_site.items()}
-    tables.check_lengths({"arm": indices, **by_site})
-    rewards: dict[str, np.ndarray] = {}
-    for site, values in by_site.items():
-        # A site that a mask hides, such as the amount where nothing was bought, may be blank.
-        filler = {name: np.full(indices.size, _inside(supports[name])) for name in by_site}
-        counted = program.has_masks and indices.size
-        seen = (
-            np.asarray(_unmasked(program, indices, features, filler | rewards)[site])
-            if counted
-            else True
-        )
-        rewards[site] = np.where(
-            seen, tables.numbers(site, values, supports[site], seen), filler[site]
-        )
-    return Columns(indices, features, rewards)
+    return Columns(
+        indices, features, filled(binding, read_rewards(binding, indices, features, given))
+    )
 
 
-def as_rows(program: Program, columns: Columns, rng: np.random.Generator) -> Rows:
-    """Distinct rows with their counts, shuffled, and padded so that few sizes are compiled for."""
-    size = len(columns.arm)
-    flat = np.column_stack([column.reshape(size, -1) for column in jax.tree.leaves(columns)])
-    codes = pd.DataFrame(flat).groupby(list(range(flat.shape[1])), sort=False).ngroup().to_numpy()
-    count = np.bincount(codes)
-    example = np.empty(count.size, np.int64)
-    example[codes] = np.arange(size)
-    padded = max(_FEWEST_ROWS, 2 ** (count.size - 1).bit_length())
-    order = np.resize(rng.permutation(count.size), padded)
-    arm, x, reward = jax.tree.map(lambda column: column[example[order]], columns)
-    valid = np.arange(padded) < count.size
-    return Rows(arm, program.from_sites(reward), valid, x, repeats=count[order].astype(float))  # type: ignore[arg-type]
+def by_site(sites: Sequence[str], reward: Any) -> dict[str, Any]:
+    """A reward's parts by name."""
+    if len(sites) == 1 and not isinstance(reward, Mapping):
+        return {sites[0]: reward}
+    given = list(getattr(reward, "columns", reward if isinstance(reward, Mapping) else []))
+    if any(site not in given for site in sites):
+        raise ValueError(f"reward must be a dict or DataFrame with entries {list(sites)}.")
+    return {site: reward[site] for site in sites}
+
+
+def read_rewards(
+    binding: Binding, arm: np.ndarray, x: Any, given: dict[str, Any]
+) -> dict[str, np.ndarray]:
+    """Checked rewards. Those that a mask hides, such as the amount of no purchase, become NaN."""
+    program, supports = binding.program, binding.checked.supports
+    given = {site: tables.vector(site, values) for site, values in given.items()}
+    tables.check_lengths({"arm": arm, **given})
+    rewards = {site: np.full(arm.size, np.nan) for site in given}
+    for site, values in given.items():
+        seen: Any = True
+        if program.has_masks and arm.size:
+            size = fitting.padded_size(arm.size, 4)
+            rows = jax.tree.map(
+                lambda c, n=size: np.resize(c, (n, *c.shape[1:])),
+                (arm, x, filled(binding, rewards)),
+            )
+            with jax.enable_x64(True):
+                seen = np.asarray(_unmasked(program, *rows)[site])[: arm.size]
+        rewards[site] = tables.numbers(site, values, supports[site], seen)
+    return rewards
+
+
+def filled(binding: Binding, rewards: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Rewards with legal values in place of the hidden ones."""
+    supports = binding.checked.supports
+    return {k: np.where(np.isnan(v), _inside(supports[k]), v) for k, v in rewards.items()}
 
 
 def _inside(support: Support) -> float:
@@ -96,7 +119,7 @@ def _unmasked(program: Program, arm: Any, x: Any, reward: Any) -> dict[str, Any]
     return program.masks(arm, x, reward)
 
 
-def _check_indices(program: Program, arm: np.ndarray, x: np.ndarray) -> None:
+def check_indices(program: Program, arm: np.ndarray, x: np.ndarray) -> None:
     whole = Support(0, integer=True).contains(x).reshape(len(x), -1).all(axis=1)
     if not whole.all():
         raise ValueError(

@@ -5,7 +5,7 @@ left out where the environment gives it.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, Self
 
@@ -45,6 +45,27 @@ class ReadyMade(Model):
     def with_params(self, **changes: Any) -> Self:
         return type(self)(**self._arguments() | changes, arms=self.labels)
 
+    def with_arms(self, labels: checks.Labels, priors: Sequence[Mapping[str, Any]]) -> Self:
+        by_arm = [name for name in self.params if self._entry_shape(name) is not None]
+        for name in {name for prior in priors for name in prior}.difference(by_arm):
+            raise ValueError(
+                f"prior names {name!r}, which an arm of {type(self).__name__} does not have. "
+                f"{checks.suggestion(name, by_arm)}"
+            )
+        arguments, old = dict(self._arguments()), labels[: len(labels) - len(priors)]
+        for name in by_arm:
+            entries = self._sized(name, old)
+            for label, prior in zip(labels[len(old) :], priors, strict=True):
+                if name not in prior and (entries[: len(old)] != entries[0]).any():
+                    raise ValueError(
+                        f"The arms have their own values of {name}, so {label!r} needs one too. "
+                        f"Pass prior={{{name!r}: ...}}."
+                    )
+                entry = checks.array(f"prior[{name!r}]", prior.get(name, entries[0]))
+                entries = np.concatenate([entries, np.broadcast_to(entry, entries[:1].shape)])
+            arguments[name] = entries[0] if (entries == entries[0]).all() else entries
+        return type(self)(**arguments, arms=labels)
+
     def _arguments(self) -> dict[str, Any]:
         return self.params
 
@@ -54,14 +75,14 @@ class ReadyMade(Model):
         arguments = ", ".join(f"{name}={checks.brief(value)}" for name, value in shown.items())
         return f"{type(self).__name__}({arguments})"
 
-    def _own_labels(self, purpose: str) -> checks.Labels:
+    def own_labels(self) -> checks.Labels | None:
         if self.labels is None:
             for name, value in self.params.items():
                 if (named := checks.by_label(value)) is not None:
                     return tuple(named)
                 if (shape := self._entry_shape(name)) is not None and value.ndim > len(shape):
                     return checks.labels(len(value))
-        return super()._own_labels(purpose)
+        return self.labels
 
     def _entry_shape(self, name: str) -> tuple[int, ...] | None:
         """The shape of one arm's entry in a parameter, or None if arms share the parameter."""
@@ -77,7 +98,7 @@ class ReadyMade(Model):
         if entry is None:
             return np.asarray(value, float)
         if (named := checks.by_label(value)) is not None:
-            order = labels if checks.is_named(labels) else self._own_labels("")
+            order = labels if checks.is_named(labels) else self._required_labels("")
             order = labels if named.keys() == set(labels) else order
             entries = checks.aligned(name, value, order)
             value = np.stack(np.broadcast_arrays(*entries, np.zeros(entry))[:-1], dtype=float)

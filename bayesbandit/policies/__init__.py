@@ -8,7 +8,7 @@ from bayesbandit.policies.index import KLUCB, UCB, BayesUCB, Greedy, LinUCB, Tho
 from bayesbandit.policies.information import IDS, TopTwoThompson
 from bayesbandit.policies.learning import BeliefPolicy
 from bayesbandit.policies.optimistic import VBOS
-from bayesbandit.policies.wrappers import SelfPlay, WithPropensities
+from bayesbandit.policies.wrappers import Discounted, SelfPlay, WithPropensities
 
 __all__ = [
     "DATS",
@@ -18,6 +18,7 @@ __all__ = [
     "VBOS",
     "BayesUCB",
     "BeliefPolicy",
+    "Discounted",
     "EpsilonDecreasing",
     "EpsilonFirst",
     "EpsilonGreedy",

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bayesbandit import checks, threefry
-from bayesbandit.core import Context, Decision, Problem, Rows, Space
+from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
 from bayesbandit.policies.learning import BeliefPolicy, choose_best, required_horizon
 
 
@@ -21,7 +21,8 @@ class _Committing(BeliefPolicy):
     """The words of one key for all rounds, so that a tie at commitment is broken once."""
 
     @abstractmethod
-    def _committed(self) -> Array: ...
+    def _committed(self, count: Array, fewest: Array) -> Array:
+        """Given the arms' counts `[K]`, and the least among those available."""
 
     @abstractmethod
     def _exploring_scores(self, context: Context, space: Space) -> Array: ...
@@ -30,10 +31,20 @@ class _Committing(BeliefPolicy):
         return self.replace(tie_key=jax.random.key_data(key))
 
     def update(self, key: Array, rows: Rows) -> Self:
-        return super().update(key, rows._replace(valid=rows.valid & ~self._committed()))
+        count = self.belief.tally.count
+        exploring = ~self._committed(count, count.min())
+        return super().update(key, rows._replace(valid=rows.valid & exploring))
+
+    def forget(self, factor: Array) -> Self:
+        return Policy.forget(self, factor)
+
+    @property
+    def needs_probs(self) -> bool:
+        return False
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
-        committed, means = self._committed(), self.belief.marginals(context).mean()
+        count, means = self.belief.tally.count, self.belief.marginals(context).mean()
+        committed = self._committed(count, space.masked(count, jnp.inf).min())
         scores = jnp.where(committed, means, self._exploring_scores(context, space))
         key = threefry.wrap(jnp.where(committed, self.tie_key, jax.random.key_data(key)))
         arm, probs = choose_best(key, scores, space)
@@ -61,8 +72,14 @@ class ExploreThenCommit(_Committing):
             )
         return super().prepare(problem)
 
-    def _committed(self) -> Array:
-        return self.belief.tally.count.min() >= self.m
+    def probs(self, key: Array, context: Context, space: Space) -> Array:
+        """In place of rotation, the arms that lack pulls have even chances."""
+        lacking = space.masked(self.belief.tally.count < self.m, False)
+        even = lacking / jnp.maximum(lacking.sum(), 1)
+        return jnp.where(lacking.any(), even, super().probs(key, context, space))
+
+    def _committed(self, count: Array, fewest: Array) -> Array:
+        return fewest >= self.m
 
     def _exploring_scores(self, context: Context, space: Space) -> Array:
         first = context.round % space.arms * space.slots
@@ -87,9 +104,8 @@ class EpsilonFirst(_Committing):
         rounds = math.floor(round(self.epsilon * required_horizon(problem, "EpsilonFirst"), 6))
         return super().prepare(problem).replace(budget=rounds * problem.space.slots)
 
-    def _committed(self) -> Array:
-        count = self.belief.tally.count
-        return (count.sum() >= self.budget) & (count.min() > 0)
+    def _committed(self, count: Array, fewest: Array) -> Array:
+        return (count.sum() >= self.budget) & (fewest > 0)
 
     def _exploring_scores(self, context: Context, space: Space) -> Array:
         count = self.belief.tally.count

@@ -80,11 +80,12 @@ class DATS(Policy):
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         mean, variance = self.sampling_distribution()
-        arms = marginals.Normal(jnp.where(self.active, mean, -jnp.inf), jnp.sqrt(variance))
-        probs = (1 - self.gamma) * arms.best_probs(
-            _NODES
-        ) + self.gamma * self.active / self.active.sum()
-        cold = self.state.rewards.weight < self.state.warm_up
+        active = space.masked(self.active, False)
+        if space.available is not None:  # removed arms serve if no other is on offer
+            active = jnp.where(active.any(), active, space.available)
+        best = marginals.Normal(mean, jnp.sqrt(variance)).best_probs(_NODES, active)
+        probs = (1 - self.gamma) * best + self.gamma * active / active.sum()
+        cold = space.masked(self.state.rewards.weight < self.state.warm_up, False)
         return draw_from(key, jnp.where(cold.any(), cold / jnp.maximum(cold.sum(), 1), probs))
 
     def update(self, key: Array, rows: Rows) -> Self:

@@ -11,7 +11,7 @@ from jax import Array
 
 from bayesbandit import checks
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space, Support
-from bayesbandit.policies.learning import draw_from, require_single_arms
+from bayesbandit.policies.learning import draw_from, even_probs, require_single_arms
 
 
 class Exp3(Policy):
@@ -48,11 +48,19 @@ class Exp3(Policy):
         rate = self.learning_rate
         if rate is None:
             rate = jnp.sqrt(math.log(space.arms) / space.arms / (context.round + 1.0))  # type: ignore[assignment]
-        probs = (1 - self.gamma) * jax.nn.softmax(-self.losses * rate) + self.gamma / space.arms
-        return draw_from(key, probs)
+        weighted = jax.nn.softmax(space.masked(-self.losses * rate, -jnp.inf))
+        return draw_from(key, (1 - self.gamma) * weighted + self.gamma * even_probs(space))
 
     def update(self, key: Array, rows: Rows) -> Self:
         assert rows.probs is not None
         chance = jnp.take_along_axis(rows.probs, rows.arm[:, None], axis=1)[:, 0]
+        if rows.repeats is not None:
+            # For rows that it did not choose, an arm's share of them stands in.
+            foreign = rows._replace(valid=rows.valid & (chance == 0))
+            counts = foreign.sum_by_arm(1.0, self.losses.size)
+            chance = jnp.where(chance > 0, chance, (counts / counts.sum())[rows.arm])
         losses = self.losses + rows.sum_by_arm((1 - rows.reward) / chance, self.losses.size)
         return self.replace(losses=losses - losses.min())  # small numbers keep float32 precise
+
+    def forget(self, factor: Array) -> Self:
+        return self.replace(losses=factor * self.losses)

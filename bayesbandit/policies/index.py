@@ -43,7 +43,7 @@ class Thompson(BeliefPolicy):
 
     def probs(self, key: Array, context: Context, space: Space) -> Array:
         if space.ordinal:
-            return self.belief.best_probs(key, context)
+            return self.belief.best_probs(key, context, space.available)
         return super().probs(key, context, space)
 
 

@@ -43,7 +43,7 @@ class TopTwoThompson(BeliefPolicy):
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         best_key, draw_key = random.split(key)
-        best = self.belief.best_probs(best_key, context)
+        best = self.belief.best_probs(best_key, context, space.available)
         leads = jnp.arange(best.size) == best.argmax()
         rest = jnp.where(leads, 0, best)
         mean, sd = self.belief.marginals(context).cumulants()[:2]
@@ -52,7 +52,8 @@ class TopTwoThompson(BeliefPolicy):
             jnp.where(leads, sd**2, 0).sum() + sd**2,
         )
         z = jnp.clip(gap / jnp.sqrt(variance + jnp.finfo(mean.dtype).tiny), -1e6, 1e6)
-        far = jax.nn.softmax(jnp.where(leads, -jnp.inf, log_ndtr(-z)))
+        # A leader that is the only arm on offer is its own challenger.
+        far = jax.nn.softmax(space.masked(jnp.where(leads, -1e30, log_ndtr(-z)), -jnp.inf))
         challenger = jnp.where(
             rest.sum() < _RESOLVED, far, rest / jnp.maximum(rest.sum(), _RESOLVED)
         )
@@ -81,13 +82,16 @@ class IDS(BeliefPolicy):
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         joint_key, tie_key, draw_key = random.split(key, 3)
         joint = self.belief.joint(joint_key, context)
-        losses = joint.draws.max(axis=0) - joint.draws
+        offered = joint.among(space.available)
+        losses = offered.draws.max(axis=0) - joint.draws
         regret = (losses * joint.weights).sum(axis=1)
-        wins = joint.wins()
+        wins = offered.wins()
         centred = joint.draws - (joint.draws * joint.weights).sum(axis=1, keepdims=True)
         chance = wins.sum(axis=1)
         information = ((centred @ wins.T) ** 2 / jnp.where(chance > 0, chance, 1)).sum(axis=1)
-        return draw_from(draw_key, least_ratio(tie_key, regret, information))
+        if space.available is not None:
+            regret = space.masked(regret, 2 * space.masked(regret, 0).max() + 1)
+        return draw_from(draw_key, least_ratio(tie_key, regret, space.masked(information, 0)))
 
 
 def least_ratio(key: Array, regret: Array, information: Array) -> Array:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jax import Array
 
 from bayesbandit import checks, random
@@ -45,6 +46,13 @@ class BeliefPolicy(Policy):
     def update(self, key: Array, rows: Rows) -> Self:
         return self.replace(belief=self.belief.update(key, rows))
 
+    def forget(self, factor: Array) -> Self:
+        return self.replace(belief=self.belief.forget(factor))
+
+    @property
+    def needs_probs(self) -> bool:
+        return type(self).update is not BeliefPolicy.update
+
     def diagnostics(self) -> dict[str, Array]:
         return self.belief.diagnostics()
 
@@ -66,6 +74,12 @@ def choose_best(key: Array, scores: Array, space: Space) -> Decision:
 def draw_from(key: Array, probs: Array) -> Decision:
     """One arm, drawn with exactly the probabilities that the decision reports."""
     return Decision(random.categorical(key, probs)[None], probs)
+
+
+def even_probs(space: Space) -> Array:
+    """The same probability `[K]` for every available arm."""
+    offered = space.masked(jnp.ones(space.arms), 0)
+    return offered / (space.arms if space.available is None else offered.sum())
 
 
 def require_single_arms(problem: Problem, policy: str) -> None:

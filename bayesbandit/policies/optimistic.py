@@ -3,9 +3,10 @@
 from typing import Any, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit.core import Belief, Context, Decision, Problem, Space
+from bayesbandit.core import Belief, Context, Cumulants, Decision, Problem, Space
 from bayesbandit.models import Model
 from bayesbandit.policies.learning import (
     BeliefPolicy,
@@ -68,6 +69,25 @@ class VBOS(BeliefPolicy):
         arms = self.belief.marginals(context).cumulants()
         if isinstance(space, Minimax):
             return draw_from(key, space.optimistic_probs(arms))
+        if space.available is not None:
+            arms = _sunk(arms, space)
         if self.inequalities is None:
             return draw_from(key, optimism.maximiser(arms))
-        return draw_from(key, saddle.constrained_maximiser(arms, *self.inequalities))
+        matrix, limits = self.inequalities
+        if space.available is not None:
+            # An arm that is not on offer gets nothing, and so is owed no least share.
+            owed = (matrix <= 0).all(axis=1) & ((matrix != 0) & space.available).any(axis=1)
+            limits = jnp.append(jnp.where(owed, limits, jnp.maximum(limits, 0)), 0)
+            matrix = jnp.concatenate([matrix, 1.0 * ~space.available[None]])
+        return draw_from(key, saddle.constrained_maximiser(arms, matrix, limits))
+
+
+def _sunk(arms: Cumulants, space: Space) -> Cumulants:
+    """Make the arms that are not available plainly worse than all that are."""
+    spread = space.masked(arms.sd, 0).max()
+    floor = space.masked(arms.mean, jnp.inf).min() - 10 * spread
+    return Cumulants(
+        space.masked(arms.mean, floor),
+        space.masked(arms.sd, 0.1 * spread),
+        None if arms.skewness is None else space.masked(arms.skewness, 0),
+    )

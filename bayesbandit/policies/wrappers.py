@@ -1,5 +1,7 @@
 """Policies made from other policies."""
 
+import dataclasses
+import math
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -9,7 +11,7 @@ from jax import Array
 
 from bayesbandit import checks, random, threefry
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
-from bayesbandit.policies.learning import draw_from, require_single_arms
+from bayesbandit.policies.learning import draw_from, even_probs, require_single_arms
 from bayesbandit.spaces import Minimax
 
 
@@ -36,8 +38,62 @@ class Wrapper(Policy):
     def update(self, key: Array, rows: Rows) -> Self:
         return self.replace(policy=self.policy.update(key, rows))
 
+    def forget(self, factor: Array) -> Self:
+        return self.replace(policy=self.policy.forget(factor))
+
     def diagnostics(self) -> dict[str, Array]:
         return self.policy.diagnostics()
+
+    @property
+    def needs_probs(self) -> bool:
+        return self.policy.needs_probs
+
+    def __repr__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self) if field.repr][1:]
+        shown = [repr(self.policy), *(f"{name}={getattr(self, name)!r}" for name in names)]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Discounted(Wrapper):
+    """Forget old rewards, for arms that drift: one from `age` rounds ago weighs `discount ** age`.
+
+    The prior keeps its full weight. Age runs from the round in which the arm was chosen, however
+    late its reward came, and counts every arm's rounds. About `1 / (1 - discount)` are remembered.
+    """
+
+    discount: float
+    rate: float = eqx.field(repr=False)
+    now: Any = eqx.field(repr=False)
+
+    def __init__(self, policy: Policy, discount: float) -> None:
+        self.discount = checks.number("discount", discount, above=0, least=0, most=1)
+        self.policy, self.rate, self.now = policy, -math.log(self.discount), 0
+
+    @property
+    def needs_float64(self) -> bool:  # type: ignore[override]
+        return bool(0 < self.rate < 1e-4)
+
+    @property
+    def sets_own_floor(self) -> bool:  # type: ignore[override]
+        return self.policy.sets_own_floor
+
+    def reset(self, key: Array) -> Self:
+        return super().reset(key).forget(jnp.ones(()))
+
+    def probs(self, key: Array, context: Context, space: Space) -> Array:
+        return self.policy.probs(key, context, space)
+
+    def update(self, key: Array, rows: Rows) -> Self:
+        assert rows.round is not None
+        now = jnp.maximum(self.now, jnp.where(rows.valid, rows.round, 0).max())
+        weights = rows.weights * jnp.exp(-self.rate * jnp.maximum(now - rows.round, 0))
+        if rows.span is not None:
+            mean = jnp.expm1(-self.rate * rows.span) / (rows.span * jnp.expm1(-self.rate))
+            weights *= jnp.where((rows.span > 1) & (self.rate > 0), mean, 1)
+        # The factor stays positive, so that no belief is left with nothing to scale.
+        factor = jnp.maximum(jnp.exp(-self.rate * (now - self.now)), 1e-30)
+        policy = self.policy.forget(factor).update(key, rows._replace(repeats=weights))
+        return self.replace(policy=policy, now=now)
 
 
 class WithPropensities(Wrapper):
@@ -80,9 +136,8 @@ class WithPropensities(Wrapper):
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         probs = self.policy.probs(threefry.wrap(self.key), context, space)
-        return draw_from(
-            key, floored(probs, self.floor * (self.seen + 1) ** -self.decay / space.arms)
-        )
+        floor = self.floor * (self.seen + 1) ** -self.decay * even_probs(space)
+        return draw_from(key, floored(restricted(probs, space), floor))
 
     def update(self, key: Array, rows: Rows) -> Self:
         inner_key, own_key = random.split(key)
@@ -92,10 +147,18 @@ class WithPropensities(Wrapper):
         )
 
 
+def restricted(probs: Array, space: Space) -> Array:
+    """`probs` given that the arm is available, for a policy that did not allow for that itself."""
+    if space.available is None:
+        return probs
+    kept = space.masked(probs, 0)
+    return jnp.where(kept.sum() == 0, even_probs(space), kept / kept.sum())
+
+
 def floored(probs: Array, floor: Array) -> Array:
-    """Raise `probs` to `floor`, at the cost of the others in proportion to their excess."""
+    """Raise `probs` to `floor[K]`, at the cost of the others in proportion to their excess."""
     excess = jnp.maximum(probs - floor, 0)
-    spare = jnp.maximum(1 - probs.size * floor, 0)
+    spare = jnp.maximum(1 - jnp.broadcast_to(floor, probs.shape).sum(), 0)
     return floor + spare * excess / jnp.where(excess.sum() == 0, 1, excess.sum())
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesbandit import lanes, threefry
-from bayesbandit.core import Context, Decision, Environment, Policy, Rows, Space
+from bayesbandit.core import EMPTY, Context, Decision, Environment, Policy, Rows, Space
 from bayesbandit.lanes import Lanes, is_lanes
 
 NO_FAULT = np.iinfo(np.int32).max
@@ -210,6 +210,8 @@ def _play_round(
             f"{type(environment).__name__}.step must return metrics that are single numbers and "
             "include 'regret'. envs.regret_metrics makes them."
         )
+    if rows.round is None:
+        rows = rows._replace(round=jnp.full(rows.arm.shape, round))
     return environment, decision, rows, {k: jnp.asarray(v, float) for k, v in metrics.items()}
 
 
@@ -244,7 +246,7 @@ def _fault(space: Space, decision: Decision, rows: Rows, round: Array) -> Array:
     fault = jnp.asarray(NO_FAULT, "int32")
     for reward in jax.tree.leaves(rows.reward):
         fault = jnp.where(any_of(rows.valid & ~jnp.isfinite(reward)), 2 * round + BAD_REWARD, fault)
-    stray = (decision.arm < 0) | (decision.arm >= space.arms)
+    stray = ((decision.arm < 0) & (decision.arm != EMPTY)) | (decision.arm >= space.arms)
     return jnp.where(any_of(stray), 2 * round + BAD_ARM, fault)
 
 

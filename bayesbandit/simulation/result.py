@@ -7,8 +7,9 @@ import jax
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks
+from bayesbandit import checks, tables
 from bayesbandit.analysis import StopRule
+from bayesbandit.analysis import log as logs
 from bayesbandit.beliefs.weighted import NOT_FINITE
 from bayesbandit.core import Environment, Problem
 from bayesbandit.simulation.runner import Run
@@ -45,7 +46,7 @@ class Result:
         import xarray as xr
 
         self._problem, self._environment, self._stop = problem, environment, stop
-        self._rows = {run.name: run.rows for run in runs}
+        self._rows, self._batch = {run.name: run.rows for run in runs}, runs[0].plan.batch
         self.precision = "float64" if runs[0].plan.float64 else "float32"
         coords = {"policy": _index(self._rows), "replicate": np.arange(runs[0].replicates)}
         sums = {
@@ -186,7 +187,9 @@ class Result:
             raise ValueError("No log was kept. Run simulate again with log=True.")
         replicate = checks.count("replicate", replicate, least=0, most=len(rows.arm) - 1)
         valid = rows.valid[replicate]
-        arm, reward, _, x, probs, _ = jax.tree.map(lambda column: column[replicate][valid], rows)
+        order = np.argsort(rows.round[replicate][valid], kind="stable")  # rewards may come late
+        rows = jax.tree.map(lambda column: column[replicate][valid][order], rows)
+        arm, reward, x, probs = rows.arm, rows.reward, rows.x, rows.probs
         labels = self._problem.labels
         columns = {"arm": _index(labels)[arm]}
         for name, values in (reward if isinstance(reward, dict) else {"reward": reward}).items():
@@ -198,13 +201,10 @@ class Result:
             columns |= {
                 f"p_{label}": p for label, p in zip(labels, probs.T.astype(float), strict=True)
             }
-        columns["batch"] = valid.nonzero()[0]
-        if x is not None:
-            features = x.reshape(arm.size, -1).T.astype(float)
-            names = self._problem.x_names or [f"x{i}" for i in range(len(features))]
-            names = [f"x_{name}" if name in columns else name for name in names]
-            columns |= dict(zip(names, features, strict=True))
-        table = pd.DataFrame(columns)
+        columns["batch"] = rows.round.astype(np.int64) // self._batch
+        if self._problem.space.slots > 1:
+            columns["round"] = rows.round.astype(np.int64)
+        table = logs.with_features(columns, x, self._problem.x_names)
         table.attrs["context_free"] = x is None
         return table
 
@@ -223,7 +223,7 @@ class Result:
         return f"{self._title()}\n{self.summary().to_string(float_format='{:.4g}'.format)}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{self._title()}</p>{self.summary().to_html(float_format='{:.4g}'.format)}"
+        return tables.as_html(self._title(), self.summary())
 
 
 def _diagnostics(runs: list[Run]) -> "xr.Dataset":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesbandit import lanes
+from bayesbandit import lanes, threefry
 from bayesbandit.beliefs.weighted import density_error
 from bayesbandit.core import Environment, Policy, Space
 from bayesbandit.simulation import loop
@@ -90,7 +90,7 @@ class Run:
     def __init__(self, name: Any, policy: Policy, study: Study, plan: Plan) -> None:
         self.name, self.policy, self.plan = name, policy, plan
         self.environment, self.space, seed, self.rounds, self.replicates, marks = study
-        self.seed = np.random.SeedSequence(seed).generate_state(2)
+        self.seed = threefry.key_words(seed)
         self.marks = -(-marks // plan.batch)
         self.metrics: dict[str, np.ndarray] = {}
         self.diagnostics: dict[str, np.ndarray] = {}

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesbandit import checks
 from bayesbandit.analysis.anytime import StopRule, watched
-from bayesbandit.core import Belief, Component, Environment, Policy, Problem
+from bayesbandit.core import Belief, Environment, Policy, Problem
 from bayesbandit.inference import FitWarning
 from bayesbandit.models import Model
 from bayesbandit.simulation import runner
@@ -86,11 +86,11 @@ def simulate(
     _check_memory(problem, len(named), replicates, marks.size, batch, log)
 
     with jax.enable_x64(True):
-        world = _as_arrays(environment.prepare(replicates))
+        world = environment.prepare(replicates).as_arrays()
         prepared = {
             name: _prepared(name, watched(policy, stop), problem) for name, policy in named.items()
         }
-    parts = {name: list(_parts((policy, problem.space))) for name, policy in prepared.items()}
+    parts = {name: [*policy.parts(), *problem.space.parts()] for name, policy in prepared.items()}
     iterative = {
         name: any(isinstance(p, Belief) and p.iterative for p in parts[name]) for name in named
     }
@@ -100,13 +100,13 @@ def simulate(
         or any(part.needs_float64 for name in named for part in parts[name])
         or needs_float64(problem, rounds, (world, list(prepared.values())), any(iterative.values()))
     )
-    study = runner.Study(world, _as_arrays(problem.space), seed, rounds, replicates, marks)
+    study = runner.Study(world, problem.space.as_arrays(), seed, rounds, replicates, marks)
     runs = []
     for name, policy in prepared.items():
         state = max(np.size(leaf) for leaf in jax.tree.leaves((policy, 0)))
         width = max(
             problem.arms * math.prod(problem.x_shape or ()),
-            problem.arms * max(part.work for part in parts[name]),
+            problem.arms * max(part.work for part in (*parts[name], *world.parts())),
             0 if iterative[name] else state,
         )
         shape = runner.Shape(width, replicates, batch, alone=iterative[name])
@@ -117,14 +117,6 @@ def simulate(
     result = Result(runs, problem, marks, environment, stop)
     _warn_of_poor_fits(runs)
     return result
-
-
-def _parts(tree: Any) -> Iterator[Component]:
-    """All the components in a tree, nested ones too."""
-    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Component)):
-        if isinstance(node, Component):
-            yield node
-            yield from _parts([getattr(node, field.name) for field in dataclasses.fields(node)])
 
 
 def _warn_of_poor_fits(runs: list[runner.Run]) -> None:
@@ -175,25 +167,7 @@ def _prepared(name: Hashable, policy: Policy, problem: Problem) -> Policy:
         raise TypeError(
             f"{type(policy).__name__}.prepare must return the policy, as self.replace(...) does."
         )
-    return _as_arrays(prepared)
-
-
-def _as_arrays(component: Any) -> Any:
-    """Make numbers NumPy arrays of standard types, so that equal shapes share a compilation."""
-
-    def convert(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return leaf
-        array = np.array(leaf)
-        if array.dtype.kind not in "biuf":
-            raise TypeError(
-                f"{type(component).__name__}{jax.tree_util.keystr(path)} is {checks.brief(leaf)}, "
-                "which is not a number or an array. Declare the field with "
-                "equinox.field(static=True)."
-            )
-        return array.astype(np.float64) if array.dtype.kind == "f" else array
-
-    return jax.tree.map_with_path(convert, component)
+    return prepared.as_arrays()
 
 
 def _marks(record: Any, rounds: int, batch: int) -> np.ndarray:

@@ -1,0 +1,171 @@
+"""Environments made from others: with late rewards, and with means that move."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from bayesbandit import checks, random
+from bayesbandit.core import Context, Decision, Environment, Problem, Rows
+from bayesbandit.envs.stationary import Stationary, best_means
+
+_LONGEST_DELAY = 1_000_000
+
+
+class Delayed(Environment):
+    """Each reward reaches the policy `delay` rounds late.
+
+    Regret counts every round. `Result.pulls` and the log hold the rows that arrived in time.
+
+    Parameters
+    ----------
+    environment
+        An environment, or a model.
+    delay
+        With `random`, this is the mean of geometric delays, so rewards also come out of order.
+    """
+
+    environment: Environment
+    waiting: Any = eqx.field(repr=False)
+    """One round's rows for each round of delay. Until `reset`, an example of a decision."""
+    delay: int = eqx.field(static=True)
+    random: bool = eqx.field(static=True)
+
+    def __init__(self, environment: Any, delay: int, *, random: bool = False) -> None:
+        world = (
+            environment.environment()
+            if callable(getattr(environment, "fit", None))
+            else environment
+        )
+        if not isinstance(world, Environment):
+            raise TypeError(
+                f"environment must be a Model or an environment, but it is {checks.brief(world)}."
+            )
+        self.delay = checks.count("delay", delay, least=0, most=_LONGEST_DELAY)
+        self.environment, self.random, self.waiting = world, bool(random), None
+
+    @property
+    def work(self) -> int:  # type: ignore[override]
+        return self.delay + 1
+
+    def problem(self) -> Problem:
+        return self.environment.problem()
+
+    def prepare(self, replicates: int) -> Self:
+        problem = self.problem()
+        example: Any = np.zeros(problem.space.slots, np.int32), np.zeros(problem.arms)
+        world = self.environment.prepare(replicates)
+        return self.replace(environment=world, waiting=Decision(*example))
+
+    def reset(self, key: Array, replicate: Array) -> Self:
+        world = self.environment.reset(key, replicate)
+        context = Context(jnp.int32(0), world.features(key, jnp.int32(0)))
+        rows = jax.eval_shape(lambda: _dated(world.step(key, context, self.waiting)[1], context))
+        empty = jax.tree.map(lambda one: jnp.zeros((self.delay, *one.shape), one.dtype), rows)
+        return self.replace(environment=world, waiting=empty)
+
+    def features(self, key: Array, round: Array) -> Array | None:
+        return self.environment.features(key, round)
+
+    def step(
+        self, key: Array, context: Context, decision: Decision
+    ) -> tuple[Self, Rows, dict[str, Array]]:
+        world, rows, metrics = self.environment.step(key, context, decision)
+        if self.delay == 0:
+            return self.replace(environment=world), rows, metrics
+        # New rows take the place of those that arrive: the oldest, or any with equal chance.
+        chance = random.uniform(jax.random.fold_in(key, _LONGEST_DELAY))
+        place = (chance * self.delay).astype("int32") if self.random else context.round % self.delay
+        rows = _dated(rows, context)
+        held = self.waiting._replace(probs=None) if rows.probs is None else self.waiting
+        arrived = jax.tree.map(lambda all: lax.dynamic_index_in_dim(all, place, 0, False), held)
+        held = jax.tree.map(
+            lambda all, new: lax.dynamic_update_index_in_dim(all, new.astype(all.dtype), place, 0),
+            held,
+            rows,
+        )
+        held = held._replace(probs=self.waiting.probs) if rows.probs is None else held
+        return self.replace(environment=world, waiting=held), arrived, metrics
+
+    def expected_rewards(self) -> Array | None:
+        return self.environment.expected_rewards()
+
+
+def _dated(rows: Rows, context: Context) -> Rows:
+    return (
+        rows
+        if rows.round is not None
+        else rows._replace(round=jnp.full(rows.arm.shape, context.round))
+    )
+
+
+class Drifting(Environment):
+    """`Bernoulli` or `Gaussian` arms whose means change. Regret is against the current best.
+
+    Parameters
+    ----------
+    to
+        The new means, by the number of rounds after which they hold.
+    gradual
+        Move in a straight line from each set of means to the next, and not all at once.
+
+    Examples
+    --------
+    >>> from bayesbandit.envs import Bernoulli
+    >>> swap = Drifting(Bernoulli([0.7, 0.3]), to={500: [0.3, 0.7]})
+    """
+
+    environment: Stationary
+    rounds: Any
+    stages: Any
+    """The means `[stages, K]` from each of `rounds` after the first."""
+    gradual: bool = eqx.field(static=True)
+    description: Problem | None = eqx.field(static=True, repr=False)
+
+    def __init__(self, environment: Any, to: Mapping[int, Any], *, gradual: bool = False) -> None:
+        if not isinstance(environment, Stationary):
+            raise TypeError(
+                "environment must be envs.Bernoulli or envs.Gaussian, but it is "
+                f"{checks.brief(environment)}."
+            )
+        if not isinstance(to, Mapping) or not to:
+            raise TypeError("to must be a dict of means by round, such as {500: [0.3, 0.7]}.")
+        stages = {0: environment} | {
+            checks.count("each round in to", round, most=10**9): environment.with_means(means)
+            for round, means in to.items()
+        }
+        if any(stage.means.ndim > 1 for round, stage in stages.items() if round):
+            raise ValueError("Each entry in to must have one mean for each arm.")
+        self.environment, self.gradual = environment, bool(gradual)
+        self.rounds = np.array(sorted(stages), np.int32)
+        self.stages = np.stack([stages[round].means for round in self.rounds[1:]])
+        ratio = max(stage.problem().signal_to_noise for stage in stages.values())
+        self.description = dataclasses.replace(environment.problem(), signal_to_noise=ratio)
+
+    def problem(self) -> Problem:
+        assert self.description is not None
+        return self.description
+
+    def prepare(self, replicates: int) -> Self:
+        return self.replace(environment=self.environment.prepare(replicates), description=None)
+
+    def reset(self, key: Array, replicate: Array) -> Self:
+        return self.replace(environment=self.environment.reset(key, replicate))
+
+    def step(
+        self, key: Array, context: Context, decision: Decision
+    ) -> tuple[Self, Rows, dict[str, Array]]:
+        stage = (self.rounds[1:] <= context.round).sum()
+        means = jnp.where(stage == 0, self.environment.means, self.stages[stage - 1])
+        if self.gradual:
+            following = jnp.minimum(stage + 1, len(self.stages))
+            start, end = self.rounds[stage], self.rounds[following]
+            share = (context.round - start) / jnp.maximum(end - start, 1)
+            means += jnp.where(end > start, share, 0) * (self.stages[following - 1] - means)
+        now = self.environment.replace(means=means, best=best_means(means, self.environment.space))
+        return self, *now.step(key, context, decision)[1:]

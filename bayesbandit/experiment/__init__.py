@@ -1,0 +1,7 @@
+"""Live experiments: a policy deployed on real visitors, and the record of all that happened."""
+
+from bayesbandit.experiment.live import Choice, Experiment
+from bayesbandit.experiment.stopping import Recommendation
+from bayesbandit.experiment.storage import StorageError
+
+__all__ = ["Choice", "Experiment", "Recommendation", "StorageError"]

@@ -1,0 +1,251 @@
+"""A policy made ready for one set-up, and its state after some rows."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesbandit import checks, lanes, threefry
+from bayesbandit.beliefs.weighted import WeightedDraws, density_error
+from bayesbandit.core import EMPTY, Context, Policy, Problem, Rows, Space, Support
+from bayesbandit.experiment import totals
+from bayesbandit.experiment.ledger import Setup
+from bayesbandit.models import Model, fitting, observations
+from bayesbandit.models.binding import Binding
+from bayesbandit.policies import BeliefPolicy, Discounted
+from bayesbandit.policies.wrappers import restricted
+from bayesbandit.spaces import Offered
+
+_CHOICE_CELLS = 2**20
+_MOST_AT_ONCE = 4**8  # rows; with few sizes, few programs are compiled
+
+
+@dataclasses.dataclass(frozen=True)
+class _OpenProblem(Problem):
+    """Rewards are not known beforehand, so this notes what the policy requires of them."""
+
+    required: list[Support] = dataclasses.field(default_factory=list)
+
+    def require_rewards(self, allowed: Support, who: str, fix: str) -> None:
+        self.required.append(allowed)
+
+    def require_sites(self, allowed: dict[str, Support], who: str) -> None:
+        pass
+
+
+class State(NamedTuple):
+    """A policy's arrays, and the rows and the observations that it has seen.
+
+    The arrays are kept flat, as a call on nested modules would spend its time unpacking them.
+    """
+
+    arrays: list[Any]
+    rows: int = 0
+    observations: float = 0.0
+
+
+def modelled(policy: Policy) -> BeliefPolicy | None:
+    """The part of a policy that has a `Model`."""
+    parts = (part for part in policy.parts() if isinstance(part, BeliefPolicy))
+    return next((part for part in parts if isinstance(part.model, Model)), None)
+
+
+def is_single(space: Space) -> bool:
+    """Whether an action is one arm, so that it has propensities."""
+    return space.slots == 1 and space.ordinal
+
+
+class Deployment:
+    """It never changes. States go in and come out."""
+
+    def __init__(self, policy: Policy, space: Space, setup: Setup) -> None:
+        self.setup, self.space = setup, space.prepare(len(setup.labels))
+        owner, features = modelled(policy), setup.features
+        model: Any = owner and owner.model
+        per_arm = features and features.per_arm
+        problem = _OpenProblem(
+            setup.labels,
+            self.space,
+            x_shape=features and features.shape,
+            x_per_arm=getattr(model, "per_arm", None) is False if per_arm is None else per_arm,
+            x_names=features and features.names,
+            horizon=setup.horizon,
+            live=True,
+        )
+        with jax.enable_x64(True):
+            start = fitting.started(policy.prepare(problem), threefry.key_words(setup.seed, 0))
+        self.binding: Binding | None = None
+        self.support = problem.required[-1] if problem.required else Support()
+        self.sites: tuple[str, ...] = ("reward",)
+        if owner is not None:
+            self.binding = copy.copy(model.binding(problem))
+            self.binding.labels, self.sites = setup.labels, self.binding.sites
+            self.engine = self.binding.describe(owner.inference)
+        arrays, self._structure = jax.tree.flatten((start, self.space.as_arrays()))
+        self.start, self._kernels = State(arrays), _kernels(self._structure)
+        parts = list(start.parts())
+        self.is_discounted = any(isinstance(part, Discounted) for part in parts)
+        self._needs_probs, self._is_iterative = start.needs_probs, bool(fitting.particles(start))
+        self._can_break = any(isinstance(part, WeightedDraws) for part in parts)
+        x_size = int(np.prod(features.shape)) if features else 1
+        row_width = max(problem.arms * self._needs_probs, x_size)
+        self._rows_at_once = min(fitting.rows_at_once(start, row_width), _MOST_AT_ONCE)
+        draws = max(part.width if isinstance(part, WeightedDraws) else 256 for part in parts)
+        self._choices_at_once = fitting.padded_size(_CHOICE_CELLS // (problem.arms * draws), 4)
+        self._words = threefry.key_words(setup.seed, 1).tolist()
+
+    @cached_property
+    def layout(self) -> str:
+        """What a state's arrays mean. Another release may arrange them differently."""
+        paths = jax.tree.leaves_with_path(self.policy(self.start))
+        return " ".join([version("bayesbandit"), *(jax.tree_util.keystr(p) for p, _ in paths)])
+
+    def policy(self, state: State) -> Policy:
+        return jax.tree.unflatten(self._structure, jax.device_get(state.arrays))[0]
+
+    def learn(self, state: State, rows: np.ndarray, vectors: np.ndarray) -> tuple[State, list[str]]:
+        """The state after some of a ledger's rows, and what may be wrong with its fit."""
+        seen = state.rows + len(rows), state.observations + rows["count"].sum()
+        rows, arrays = totals.as_pulls(rows, self.binding), state.arrays
+        with jax.enable_x64(True):
+            if self._is_iterative and len(rows):
+                keys = partial(threefry.key_words, self.setup.seed, 2, state.rows)
+                new = _unpacked(self.sites, *self._packed(rows, vectors, len(rows)))
+                if len(rows) > 1 and not (self.is_discounted or self._needs_probs):
+                    new = fitting.merged(new, keys(7, 0))
+                policy, troubles = fitting.absorb(self.policy(state), new, keys)
+                return State(jax.tree.leaves((policy, self.space.as_arrays())), *seen), troubles
+            size = min(fitting.padded_size(len(rows), 4), self._rows_at_once)
+            for start in range(0, len(rows), size):
+                packed = self._packed(rows[start : start + size], vectors, size)
+                arrays = self._kernels.update(
+                    arrays, self._clock(state, start), self.sites, *packed
+                )
+        state = State(arrays, *seen)
+        if self._can_break and (error := density_error(self.policy(state).diagnostics())):
+            raise error
+        return state, []
+
+    def probs(self, state: State, available: np.ndarray, x: np.ndarray | None) -> np.ndarray:
+        """Probabilities `[1 or N, K]`, given `available[1 or N, K]` and `x[1 or N, ...]`."""
+        probs = self._each(self._kernels.probs, state, available, x, None)
+        total = probs.sum(axis=1, keepdims=True)
+        if not (probs.min() >= 0 and abs(total - 1).max() < 1e-4):
+            raise self._no_choice()
+        return probs / total
+
+    def actions(
+        self, state: State, available: np.ndarray, x: Any, rounds: np.ndarray
+    ) -> np.ndarray:
+        """The arms `[N, M]` of an action for each of `rounds`."""
+        arms = self._each(self._kernels.act, state, available, x, rounds)
+        arms = np.broadcast_to(arms, (len(rounds), self.space.slots))
+        allowed = np.take_along_axis(available, np.clip(arms, 0, self.space.arms - 1), axis=1)
+        if not ((arms == EMPTY) | (allowed & (arms >= 0) & (arms < self.space.arms))).all():
+            raise self._no_choice()
+        return arms
+
+    def _each(self, kernel: Any, state: State, *columns: Any) -> np.ndarray:
+        """Run a kernel on rows, some of whose columns have one entry that all of them share."""
+        count = max(len(column) for column in columns if column is not None)
+        size = min(fitting.padded_size(count, 4), self._choices_at_once)
+        results: list[np.ndarray] = []
+        per_arm = bool(self.setup.features and self.setup.features.per_arm)
+
+        def part(column: Any, start: int) -> Any:
+            if column is None or len(column) == 1:
+                return None if column is None else column[0]
+            index = np.minimum(np.arange(start, start + size), count - 1)
+            return column[start] if size == 1 else lanes.Lanes(np.moveaxis(column[index], 0, -1))
+
+        with jax.enable_x64(True):
+            for start in range(0, count, size):
+                parts = [part(column, start) for column in columns]
+                result = kernel(state.arrays, self._clock(state, 0), per_arm, *parts)
+                if not lanes.is_lanes(result) and (size > 1 or count == 1):
+                    return np.asarray(result)[None]  # the policy ignores what varies
+                if not results:
+                    checks.memory(f"{count:,} choices", 24.0 * count * self.space.arms, "Lower n.")
+                results.append(np.asarray(result.data).T if size > 1 else np.asarray(result)[None])
+        return np.concatenate(results)[:count]
+
+    def _clock(self, state: State, step: int) -> np.ndarray:
+        """A key's words, where to fold it, and the number of rounds that have had rewards."""
+        return np.array(
+            [*self._words, state.rows + step, state.observations // self.space.slots], "i8"
+        )
+
+    def _packed(self, rows: np.ndarray, vectors: np.ndarray, size: int) -> tuple[Any, Any, Any]:
+        """Rows as few arrays as possible, since each costs a transfer. Padding has count 0."""
+        real = len(rows)
+        rows = rows if real == size else rows[np.arange(size) % real]
+        numbers = np.empty((4 + len(self.sites), size))
+        numbers[:4] = rows["arm"], rows["count"], rows["round"], rows["span"]
+        numbers[1, real:] = 0
+        numbers[4:] = rows["reward"].T
+        if self.binding is not None and self.binding.program.has_masks:
+            rewards = dict(zip(self.sites, numbers[4:], strict=True))
+            numbers[4:] = list(observations.filled(self.binding, rewards).values())
+        probs = np.zeros((size, self.space.arms)) if self._needs_probs else None
+        if probs is not None:
+            known = rows["vector"] >= 0
+            probs[known, : vectors.shape[1]] = vectors[rows["vector"][known]]
+        return numbers, np.ascontiguousarray(rows["x"]) if self.setup.features else None, probs
+
+    def _no_choice(self) -> ArithmeticError:
+        return ArithmeticError(
+            "The policy found no valid choice. Check that the available arms allow an action that "
+            "meets any constraints, and that no score is NaN. Nothing was recorded."
+        )
+
+
+def _unpacked(sites: tuple[str, ...], numbers: Any, x: Any, probs: Any) -> Rows:
+    arm, count, round, span, *rewards = numbers
+    reward = dict(zip(sites, rewards, strict=True)) if len(sites) > 1 else rewards[0]
+    return Rows(
+        arm.astype("int32"), reward, count > 0, x, probs, count, round.astype("int64"), span
+    )
+
+
+class _Kernels(NamedTuple):
+    update: Callable[..., Any]
+    probs: Callable[..., Any]
+    act: Callable[..., Any]
+
+
+@lru_cache(maxsize=64)
+def _kernels(structure: Any) -> _Kernels:
+    """Compiled functions of the flat arrays of a policy and its space."""
+
+    def key_of(clock: jax.Array, purpose: int, position: Any) -> jax.Array:
+        key = threefry.fold_in(threefry.wrap(clock[:2].astype("uint32")), purpose)
+        return threefry.fold_in(threefry.fold_in(key, position >> 32), position)
+
+    def update(arrays: Any, clock: jax.Array, sites: tuple[str, ...], *packed: Any) -> list[Any]:
+        policy, space = jax.tree.unflatten(structure, arrays)
+        rows = _unpacked(sites, *packed)
+        return jax.tree.leaves((policy.update(key_of(clock, 0, clock[2]), rows), space))
+
+    def choosing(method: Callable[..., jax.Array]) -> Callable[..., Any]:
+        def one(per_arm: bool, arrays: Any, clock: Any, available: Any, x: Any, round: Any) -> Any:
+            policy, space = jax.tree.unflatten(structure, arrays)
+            x = x if x is None or per_arm else jnp.broadcast_to(x, (space.arms, *x.shape))
+            key = key_of(clock, 1, clock[2] if round is None else round)
+            return method(policy, key, Context(clock[3], x), Offered(space, available))
+
+        def choose(arrays: Any, clock: jax.Array, per_arm: bool, *columns: Any) -> Any:
+            return lanes.vmap(partial(one, per_arm))(arrays, clock, *columns)
+
+        return lanes.jit(choose, static=(2,))
+
+    return _Kernels(
+        lanes.jit(update, static=(2,)),
+        choosing(lambda policy, *now: restricted(policy.probs(*now), now[2])),
+        choosing(lambda policy, *now: jnp.atleast_1d(policy.act(*now).arm)),
+    )

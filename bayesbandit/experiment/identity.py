@@ -1,0 +1,123 @@
+"""Tell one policy from another across processes, without storing any code.
+
+A model is known by its densities at fixed points, so comments and variable names do not matter,
+and a changed constant does.
+"""
+
+import dataclasses
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesbandit import checks, lanes
+from bayesbandit.core import Support
+from bayesbandit.models import Model
+from bayesbandit.models.binding import Binding
+from bayesbandit.tracing import Program
+from bayesbandit.tracing.program import log_density, plausible
+
+_SPREADS = np.geomspace(0.05, 8, 16)
+_REWARDS = (-2.3, 0.0, 0.4, 1.0, 3.0, 57.0)
+
+
+def identity(parts: Mapping[str, Any], binding: Binding | None) -> dict[str, Any]:
+    """Text, or a list of numbers, for each setting of the named `parts` and for the model."""
+    found = dict(pair for name, part in parts.items() for pair in _settings(name, part))
+    if binding is None:
+        return found
+    supports = binding.checked.supports
+    rewards = {site: _possible(support) for site, support in supports.items()}
+    with jax.enable_x64(True):
+        probed = jax.device_get(_probe(binding.program, rewards))
+    found["the model's sites"] = str(sorted(probed))
+    return found | {f"the model's {name}": np.nan_to_num(v).tolist() for name, v in probed.items()}
+
+
+def difference(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str | None:
+    """The first difference, in words. A setting that only one release knows of is none."""
+    for name in (name for name in stored if name in given):
+        old, new = stored[name], given[name]
+        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+            if not np.allclose(old, new, rtol=1e-11, atol=1e-9 * (len(old) > 1)):
+                was = f"was {old[0]:g}, and is now {new[0]:g}" if len(old) == 1 else "differs"
+                return f"{name} {was}"
+        elif old != new:
+            return f"{name} was {checks.brief(old)}, and is now {checks.brief(new)}"
+    return None
+
+
+def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Model):
+        yield name, "a model"
+    elif dataclasses.is_dataclass(value):
+        yield name, type(value).__name__
+        for field in dataclasses.fields(value):
+            if field.repr:
+                yield from _settings(
+                    f"{type(value).__name__}.{field.name}", getattr(value, field.name)
+                )
+    elif (named := checks.by_label(value)) is not None:
+        yield name, str(sorted(map(str, named)))
+        for label, entry in named.items():
+            yield from _settings(f"{name}[{str(label)!r}]", entry)
+    elif value is None or isinstance(value, str | bool):
+        yield name, str(value)
+    elif callable(value):
+        yield name, getattr(value, "__name__", type(value).__name__)
+    elif isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
+        yield name, f"{len(value)} entries"
+        for position, entry in enumerate(value):
+            yield from _settings(f"{name}[{position}]", entry)
+    elif (array := np.asarray(value)).dtype.kind in "biuf":
+        flat = np.nan_to_num(array.ravel().astype(float), posinf=1e100, neginf=-1e100)
+        yield name, flat.tolist() if flat.size == 1 else [flat.size, float(_digest(flat))]
+    else:
+        yield name, str(array.tolist()) if array.dtype.kind == "U" else type(value).__name__
+
+
+def _digest(values: Any) -> Any:
+    """A sum that notices order."""
+    return (values.ravel() * (2 + np.sin(np.arange(values.size)))).sum()
+
+
+def _possible(support: Support) -> np.ndarray:
+    if support.values is not None:
+        return np.resize(support.values, len(_REWARDS))
+    inside = np.clip(_REWARDS, support.low, support.high)
+    if support.integer:
+        return inside.round()
+    margin = min(0.1, (support.high - support.low) / 10)
+    return np.clip(inside, support.low + margin, support.high - margin)
+
+
+def _wave(shape: tuple[int, ...], phase: Any) -> jax.Array:
+    return jnp.sin(1.7 * jnp.arange(np.prod(shape, dtype=int)).reshape(shape) + phase)
+
+
+@lanes.jit
+def _probe(program: Program, rewards: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    arm = jnp.repeat(jnp.arange(program.arms, dtype="int32"), len(_REWARDS))
+    reward = {site: jnp.tile(values, program.arms) for site, values in rewards.items()}
+    x = None if program.x_shape is None else _wave((arm.size, *program.x_shape), 0.3)
+    x = x > 0 if x is not None and program.indexes_by_x else x
+
+    def at(number: jax.Array) -> dict[str, jax.Array]:
+        def value_of(site: dict[str, Any]) -> Any:
+            if site["fn"].support.is_discrete and site["fn"].has_enumerate_support:
+                values = site["fn"].enumerate_support()
+                return values[number * len(values) // _SPREADS.size]
+            phase = zlib.crc32(site["name"].encode()) % 100 + 2.4 * number
+            return plausible(
+                site, lambda shape: jnp.asarray(_SPREADS)[number] * _wave(shape, phase)
+            )
+
+        sites = program.run(value_of, arm, x, reward)
+        terms = {f"site {n!r}": log_density(s) for n, s in sites.items() if s["type"] == "sample"}
+        terms["expected reward"] = program.row_means(sites)
+        return {name: _digest(jnp.where(jnp.isfinite(v), v, 0)) for name, v in terms.items()}
+
+    return jax.lax.map(at, jnp.arange(_SPREADS.size))

@@ -1,0 +1,457 @@
+"""`Experiment`."""
+
+import html
+import time
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from bayesbandit import checks, tables
+from bayesbandit.analysis import StopRule
+from bayesbandit.core import Policy, Space
+from bayesbandit.experiment import inputs, records
+from bayesbandit.experiment.deployment import is_single, modelled
+from bayesbandit.experiment.drawing import Drawer
+from bayesbandit.experiment.ledger import Call, Entry, Setup
+from bayesbandit.experiment.recorder import Recorder, Standing, grown, read_rewards
+from bayesbandit.experiment.report import Report
+from bayesbandit.experiment.stopping import Recommendation, recommend
+from bayesbandit.models import Model, Posterior, fitting, observations
+from bayesbandit.policies import WithPropensities
+from bayesbandit.spaces import Minimax, TopK
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Choice(NamedTuple):
+    """One visitor's arm. Where an action has several arms, `id` and `arm` are lists."""
+
+    id: Any
+    arm: Any
+    propensity: float
+
+
+class Experiment:
+    """Run a policy on real visitors, whose rewards may come late and in any order.
+
+    Parameters
+    ----------
+    policy
+        Any policy that `simulate` takes. Unless it limits its own probabilities, it is wrapped in
+        `WithPropensities`, whose decaying floor keeps the log fit for `estimate`.
+    arms
+        A count or labels. The default is the model's.
+    seed
+        A choice depends only on the seed, its id and the calls before it.
+    path
+        A SQLite file that holds the experiment. The same line opens it again.
+    horizon
+        The planned number of rounds, for policies that need it.
+    space
+        The actions allowed, such as `spaces.TopK(3)`. Actions of several arms have no propensities.
+    refit
+        Accept a policy or horizon that is not the file's, and refit the history with it.
+
+    Examples
+    --------
+    >>> import bayesbandit as bb
+    >>> live = bb.Experiment(bb.Thompson(bb.models.BetaBernoulli()), ["old", "new"], seed=1)
+    >>> visits = live.choose(100)
+    >>> live.observe(visits.id, visits.arm == "new")
+    >>> live.summary().prob_best.idxmax()
+    'new'
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        arms: Any = None,
+        *,
+        seed: int,
+        path: Any = None,
+        horizon: int | None = None,
+        space: Space | None = None,
+        refit: bool = False,
+    ) -> None:
+        if not isinstance(space, Space | None) or isinstance(space, Minimax):
+            raise TypeError(f"space must be a Space, such as spaces.TopK(2), but it is {space!r}.")
+        space = TopK(1) if space is None else space
+        policy = _deployable(policy, space)
+        arms = _own_labels(policy) if arms is None else arms
+        if arms is None:
+            raise ValueError(
+                "arms is needed, as the policy does not fix them. Give a list or count."
+            )
+        horizon = None if horizon is None else checks.count("horizon", horizon, most=10**15)
+        setup = Setup(checks.count("seed", seed, least=0), inputs.labels(arms), horizon)
+        self._recorder = Recorder(policy, space, setup, path, bool(refit))
+        self._drawer = Drawer(setup.seed)
+        self._report: tuple[int, Report] | None = None
+
+    @property
+    def policy(self) -> Policy:
+        """The policy as deployed, before any data. `simulate` takes it unchanged."""
+        with self._recorder.call(write=False):
+            return self._recorder.standing.policy
+
+    @property
+    def arms(self) -> list[Any]:
+        """The arms that can be chosen."""
+        with self._recorder.call(write=False) as ledger:
+            return [ledger.setup.labels[position] for position in np.flatnonzero(ledger.active)]
+
+    def choose(self, n: int | None = None, x: Any = None, available: Any = None) -> Any:
+        """Draw an arm for each of `n` visitors, and record the decisions.
+
+        Parameters
+        ----------
+        x
+            Features: a table with a row for each visitor, or one row for all. For features that
+            differ by arm, `[K, d]` or `[n, K, d]`.
+        available
+            The arms on offer: labels or flags, for all visitors or a row for each.
+
+        Returns
+        -------
+        A DataFrame of `id`, `arm` and `propensity`, or without `n`, one `Choice`.
+        """
+        size = None if n is None else checks.count("n", n, least=0, most=10**9)
+        count = 1 if size is None else size
+        if count == 0:
+            return records.choices(np.zeros(0, self._recorder.ledger.rows.dtype), (), None)
+        with self._recorder.call() as ledger:
+            tables.check_order({"x": x, "available": available})
+            features, standing = self._contexts(x, size)
+            mask = inputs.available(available, count, ledger)
+            rows, vectors = self._drawer.draw(standing, ledger, count, mask, features)
+            rows["call"] = self._recorder.next_call(standing)
+            withheld = available is not None and bool((mask != ledger.active).any())
+            call = Call("choose", time.time(), withheld or None)
+            self._recorder.commit(standing, Entry(call, rows, vectors))
+        labels, single = standing.setup.labels, is_single(standing.deployment.space)
+        if size is not None:
+            has_index = isinstance(x, pd.DataFrame) and not standing.setup.features.per_arm  # type: ignore[union-attr]
+            index = x.index if has_index and len(x) == size else pd.RangeIndex(size)
+            visitor = None if single else rows["round"] - rows["round"][0]
+            table = records.choices(rows, labels, visitor)
+            return table.set_axis(index) if single else table
+        if single:
+            return Choice(int(rows["id"][0]), labels[rows["arm"][0]], float(rows["propensity"][0]))
+        return Choice(rows["id"].tolist(), [labels[arm] for arm in rows["arm"]], np.nan)
+
+    def probabilities(self, x: Any = None, available: Any = None) -> pd.Series:
+        """Every arm's probability in the next choice. Nothing is recorded."""
+        with self._recorder.call(write=False) as ledger:
+            features, standing = self._contexts(x, None)
+            if not is_single(standing.deployment.space):
+                raise ValueError("Actions of several arms have no probabilities. Use summary().")
+            mask = inputs.available(available, 1, ledger)
+            probs = standing.deployment.probs(standing.state, mask, features)[0]
+        return pd.Series(probs, tables.arm_index(standing.setup.labels), name="probability")
+
+    def observe(self, ids: Any, rewards: Any) -> None:
+        """Record the rewards of earlier choices, in any order.
+
+        Parameters
+        ----------
+        rewards
+            One for each id, or one for all; a dict or DataFrame if the model observes several
+            sites.
+        """
+        with self._recorder.call() as ledger:
+            given = ids.id if isinstance(ids, Choice) else ids
+            given = given["id"] if hasattr(given, "columns") else given
+            found = inputs.pending_ids(given, ledger)
+            if getattr(getattr(rewards, "index", None), "name", None) == "id":
+                tables.check_order({"ids": pd.Series(0, found), "rewards": rewards})
+            else:
+                tables.check_order({"ids": given, "rewards": rewards})
+            self._reward("observe", ledger.rows[found], rewards)
+        self._warn()
+
+    def close_pending(
+        self, reward: Any = 0, *, older_than: Any = None, before: int | None = None
+    ) -> int:
+        """Give `reward` to the choices that have none, and return how many there were.
+
+        If only conversions are reported, the posterior is too high until the rest are closed.
+
+        Parameters
+        ----------
+        older_than
+            Close only choices made at least this long ago, such as "36h" or a timedelta.
+        before
+            Close only choices with a lower id than this.
+        """
+        if not (inputs.is_scalar(reward) or isinstance(reward, Mapping)):
+            raise TypeError(f"reward must be one value, but it is {checks.brief(reward)}.")
+        with self._recorder.call() as ledger:
+            rows = ledger.pending()
+            if older_than is not None:
+                age = time.time() - ledger.times(rows["call"])
+                rows = rows[age >= inputs.seconds("older_than", older_than)]
+            if before is not None:
+                rows = rows[rows["id"] < checks.count("before", before, least=0)]
+            sites = ledger.setup.sites
+            self._reward(
+                "close",
+                rows,
+                reward if isinstance(reward, Mapping) else dict.fromkeys(sites, reward),
+            )
+        self._warn()
+        return len(rows)
+
+    def update(
+        self,
+        arms: Any,
+        rewards: Any = None,
+        x: Any = None,
+        *,
+        trials: Any = None,
+        successes: Any = None,
+        count: Any = None,
+        mean: Any = None,
+        variance: Any = None,
+    ) -> None:
+        """Learn from rows that this experiment did not choose, or from their totals.
+
+        Parameters
+        ----------
+        arms, rewards, x
+            Each row's arm, reward and any features.
+        trials, successes
+            Totals of rewards that are 0 or 1, in place of `rewards`.
+        count, mean, variance
+            Totals of other rewards. `variance` is the sample variance, as pandas gives it, and may
+            be left out where the model does not estimate the noise.
+        """
+        named = {"trials": trials, "successes": successes, "count": count, "mean": mean}
+        named |= {"variance": variance, "rewards": rewards}
+        given = {name: values for name, values in named.items() if values is not None}
+        with self._recorder.call():
+            tables.check_order({"arms": arms, "x": x, **given})
+            rows, standing = records.history(self._recorder, arms, given, x)
+            if len(rows):
+                call = Call("update" if rewards is not None else "totals", time.time())
+                self._recorder.commit(self._recorder.learned(standing, rows), Entry(call, rows))
+        self._warn()
+
+    def add_arm(self, arm: Hashable, model: Any = None, *, prior: Any = None) -> None:
+        """Add an arm, or bring back a retired one.
+
+        Parameters
+        ----------
+        model
+            If the model fixes its number of arms, one with this arm after the others, or a policy
+            with such a model. The history is refitted.
+        prior
+            The arm's own settings in a ready-made model, such as `{"alpha": 2, "beta": 50}`.
+        """
+        with self._recorder.call() as ledger:
+            setup, (label,) = ledger.setup, inputs.labels([arm])
+            if (position := ledger.positions.get(label)) is not None:
+                if position not in ledger.retired or model is not None or prior is not None:
+                    raise ValueError(
+                        f"{label!r} is already an arm. To change its prior, use refit."
+                    )
+                self._note("restore", position)
+                return
+            labels = inputs.labels([*setup.labels, label])
+            policy = self._recorder.standing.policy
+            if prior is not None and (model is not None or not modelled(policy)):
+                raise ValueError("prior is for a policy's ready-made model, and not with model=.")
+            if model is not None:
+                self._switch(model, labels)
+            else:
+                setup = setup._replace(labels=labels, priors=(*setup.priors, inputs.prior(prior)))
+                self._recorder.commit(self._recorder.refitted(grown(policy, setup), setup))
+        self._warn()
+
+    def remove_arm(self, arm: Hashable) -> None:
+        """Stop choosing an arm. It keeps its data, and still takes its late rewards."""
+        with self._recorder.call() as ledger:
+            position = checks.position("arm", arm, ledger.setup.labels)
+            if position in ledger.retired:
+                return
+            if ledger.active.sum() == 1:
+                raise ValueError(f"{arm!r} is the last arm. Add another before removing it.")
+            self._note("retire", position)
+
+    def refit(self, model: Model | Policy) -> None:
+        """Switch to another model or policy, and fit it to the history.
+
+        If its model has further arms after the present ones, they are added.
+        """
+        with self._recorder.call():
+            self._switch(model, None)
+        self._warn()
+
+    def summary(self, x: Any = None, level: float = 0.95, *, control: Any = None) -> pd.DataFrame:
+        """Each arm's expected reward, as in `Posterior.summary`, and its `pending` choices.
+
+        Retired arms cannot be best. For a policy without a model, the posterior is that of
+        `BetaBernoulli()` if rewards are 0 or 1, and otherwise of a vague Normal model.
+
+        Parameters
+        ----------
+        x
+            The features at which to compare the arms. The default is their mean so far.
+        """
+        with self._recorder.call(write=False):
+            return self._looking(x).summary(x, level, control)
+
+    def recommend(
+        self, rule: StopRule | None = None, *, max_loss: float | None = None
+    ) -> Recommendation:
+        """Whether to stop, and for which arm. Looking often is safe.
+
+        Parameters
+        ----------
+        rule
+            The default is `StopRule()`, which names a wrong arm in at most 5% of experiments.
+        max_loss
+            Stop instead once an arm's posterior expected loss is at most this.
+        """
+        with self._recorder.call(write=False):
+            return recommend(self._looking(None), rule, max_loss)
+
+    def pending(self) -> pd.DataFrame:
+        """The choices that have no reward yet: their `id`, `arm`, `propensity` and `time`."""
+        with self._recorder.call(write=False) as ledger:
+            rows = ledger.pending()
+            return records.choices(rows, ledger.setup.labels, None).assign(
+                time=records.times(ledger, rows)
+            )
+
+    def log(
+        self,
+        *,
+        pending: Literal["keep", "drop"] | float = "keep",
+        history: bool = True,
+        probs: bool | None = None,
+    ) -> pd.DataFrame:
+        """Every row in time order, for `estimate` and `evaluate`. Totals are in `totals()`.
+
+        Parameters
+        ----------
+        pending
+            Choices without rewards have NaN, which an analysis refuses. "drop" leaves them out, and
+            a number stands in for their rewards.
+        history
+            Whether to include the rows given to `update`. They have no id or propensity.
+        probs
+            Whether to add a column `p_<arm>` for every arm. The default does up to 100 million
+            cells.
+        """
+        with self._recorder.call(write=False) as ledger:
+            return records.log(ledger, self._recorder.standing, pending, history, probs)
+
+    def totals(self) -> pd.DataFrame:
+        """The totals given to `update`: `time`, `arm`, `count`, `mean` and `variance`."""
+        with self._recorder.call(write=False) as ledger:
+            return records.totals(ledger)
+
+    def posterior(self) -> Posterior:
+        """The posterior as it stands."""
+        with self._recorder.call(write=False):
+            return self._looking(None).posterior
+
+    def to_arviz(self, pointwise: bool | None = None) -> Any:
+        """The posterior for ArviZ, as in `Posterior.to_arviz`."""
+        return self.posterior().to_arviz(pointwise)
+
+    def plot(
+        self,
+        what: Literal["posterior", "allocation", "history"] = "posterior",
+        *,
+        x: Any = None,
+        level: float = 0.95,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Plot the "posterior" now, the "allocation" of visitors, or the posterior's "history"."""
+        with self._recorder.call(write=False):
+            return self._looking(x).plot(what, x, level, ax)
+
+    def __repr__(self) -> str:
+        lines, table = self._display()
+        return "\n".join([*lines, table.to_string(float_format="{:.4g}".format)])
+
+    def _repr_html_(self) -> str:
+        lines, table = self._display()
+        return tables.as_html("<br>".join(map(html.escape, lines)), table)
+
+    def _display(self) -> tuple[list[str], pd.DataFrame]:
+        with self._recorder.call(write=False):
+            file, report = self._recorder.file, self._looking(None)
+            return report.display(str(file.path) if file else "memory")
+
+    def _contexts(self, x: Any, size: int | None) -> tuple[Any, Standing]:
+        values, features = inputs.contexts(x, size, self._recorder.ledger)
+        return values, self._recorder.standing_for(features, values)
+
+    def _reward(self, kind: str, rows: np.ndarray, rewards: Any) -> None:
+        recorder, standing = self._recorder, self._recorder.standing
+        given = observations.by_site(standing.setup.sites, rewards)
+        given = {site: inputs.repeated(values, len(rows)) for site, values in given.items()}
+        tables.check_lengths({"ids": rows, **given})
+        if len(rows):
+            rows["reward"] = read_rewards(standing.deployment, rows, given)
+            rows["count"], rows["rewarded"] = 1, recorder.ledger.next_call
+            rows = rows[rows["id"].argsort()] if len(rows) > 1 else rows
+            recorder.commit(recorder.learned(standing, rows), Entry(Call(kind, time.time()), rows))
+
+    def _note(self, kind: str, position: int) -> None:
+        self._recorder.commit(self._recorder.standing, Entry(Call(kind, time.time(), position)))
+
+    def _switch(self, given: Any, labels: checks.Labels | None) -> None:
+        policy, setup = self._recorder.standing[:2]
+        if isinstance(given, Model):
+            if modelled(policy) is None:
+                raise ValueError("This policy has no model to replace. Give a whole policy.")
+            given = jax.tree.map(lambda old: given if isinstance(old, Model) else old, policy)
+        policy = _deployable(given, self._recorder.space)
+        own = _own_labels(policy) or setup.labels
+        if labels is None:
+            is_named = checks.is_named(own) or not checks.is_named(setup.labels)
+            labels = inputs.labels(own) if is_named else setup.labels
+        if labels[: len(setup.labels)] != setup.labels:
+            raise ValueError(
+                f"The model's arms must start with {checks.brief(list(setup.labels))}, retired "
+                f"ones too, but they are {checks.brief(list(labels))}."
+            )
+        setup = setup._replace(labels=labels, priors=())
+        self._recorder.commit(self._recorder.refitted(policy, setup))
+
+    def _looking(self, x: Any) -> Report:
+        recorder, calls = self._recorder, len(self._recorder.ledger.calls)
+        if recorder.standing.deployment is None and x is not None:
+            return Report(recorder.ledger, self._contexts(x, None)[1])
+        if self._report is None or self._report[0] != calls:
+            self._report = calls, Report(recorder.ledger, recorder.standing)
+        return self._report[1]
+
+    def _warn(self) -> None:
+        """After the commit, so that a warning raised as an error loses no row."""
+        troubles, self._recorder.troubles = self._recorder.troubles, []
+        if troubles:
+            fitting.warn(
+                self._recorder.standing.deployment.binding.program.source.name, troubles, 3
+            )
+
+
+def _deployable(policy: Any, space: Space) -> Policy:
+    if not isinstance(policy, Policy):
+        hint = "Thompson(model)" if isinstance(policy, Model) else "UCB() or Thompson(model)"
+        raise TypeError(
+            f"policy must be a policy such as {hint}, but it is {checks.brief(policy)}."
+        )
+    return WithPropensities(policy) if is_single(space) and not policy.sets_own_floor else policy
+
+
+def _own_labels(policy: Policy) -> checks.Labels | None:
+    owner: Any = modelled(policy)
+    return owner and owner.model.own_labels()

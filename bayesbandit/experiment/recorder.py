@@ -1,0 +1,263 @@
+"""Keep a ledger, its file and the policy's state in step, one whole call at a time."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bayesbandit import checks, tables
+from bayesbandit.core import Policy, Space
+from bayesbandit.experiment import identity
+from bayesbandit.experiment.deployment import Deployment, State, modelled
+from bayesbandit.experiment.ledger import Call, Entry, Features, Ledger, Setup
+from bayesbandit.experiment.storage import Checkpoint, File, Transaction
+from bayesbandit.models import Model, observations
+
+_CHECKPOINT_SECONDS = 0.25  # about the most learning that reopening has to repeat
+
+
+class Standing(NamedTuple):
+    """A policy as deployed, and what it has learned.
+
+    A policy that needs features has no `deployment` or `state` until it has seen some.
+    """
+
+    policy: Policy
+    setup: Setup
+    deployment: Any = None
+    state: Any = None
+
+
+def grown(policy: Policy, setup: Setup) -> Policy:
+    """The policy with its model extended to the arms that were added."""
+
+    def extend(leaf: Any) -> Any:
+        if not isinstance(leaf, Model) or len(leaf.own_labels() or ()) == len(setup.labels):
+            return leaf
+        own = leaf.own_labels()
+        priors = setup.priors[len(own) - len(setup.labels) :] if own else setup.priors
+        return leaf.with_arms(setup.labels, priors) if own or any(priors) else leaf
+
+    return jax.tree.map(extend, policy)
+
+
+class Recorder:
+    """Work is done first, then written, and only then kept, so a failure changes nothing."""
+
+    def __init__(self, policy: Policy, space: Space, setup: Setup, path: Any, refit: bool) -> None:
+        self.ledger, self.space, self.standing = Ledger(), space, Standing(policy, setup)
+        self.file = None if path is None else File(path)
+        self.troubles: list[str] = []
+        self._lock = threading.RLock()
+        self._transaction: Transaction | None = None
+        self._learned, self._unsaved = 0, 0.0
+        # A mistake in the arguments should not leave a file behind.
+        is_new = self.file is None or not self.file.path.exists()
+        fresh = self.refitted(policy, setup) if is_new else None
+        with self._opened(write=True):
+            if not self.ledger.calls:
+                self.commit(fresh or self.refitted(policy, setup))
+            else:
+                self._reopen(policy, setup, refit)
+
+    @contextmanager
+    def call(self, write: bool = True) -> Iterator[Ledger]:
+        """One transaction, which starts from all that any process has recorded."""
+        with self._opened(write):
+            if self._learned < len(self.ledger.calls):
+                self._catch_up()
+            yield self.ledger
+
+    def refitted(self, policy: Policy, setup: Setup, used: bool = False) -> Standing:
+        """A new set-up's standing after all the rewards so far. `used` says that x is known."""
+        standing = self._deployed(policy, setup, used)
+        if standing.deployment is None or not self.ledger.size:
+            return standing
+        old, new = self.ledger.setup.sites, standing.setup.sites
+        if old != new and len(old + new) > 2:
+            raise ValueError(
+                f"The rewards so far have the parts {list(old)}, but the new policy takes "
+                f"{list(new)}. Give one with the same parts."
+            )
+        rows = self.ledger.rewarded()
+        _check_rewards(standing.deployment, rows)
+        return self.learned(standing, rows)
+
+    def standing_for(self, features: Features | None, x: Any) -> Standing:
+        """The standing for a call with features `x`: a new one, if their form is news."""
+        standing = self.standing
+        if standing.deployment is None or features != standing.setup.features:
+            setup = standing.setup._replace(features=features)
+            standing = self.refitted(standing.policy, setup, used=True)
+        binding = standing.deployment.binding
+        if features and binding and binding.program.indexes_by_x and x.size:
+            flat = x.reshape(-1, *features.shape)
+            with jax.enable_x64(True):
+                observations.check_indices(binding.program, np.zeros(len(flat), "int32"), flat)
+        return standing
+
+    def learned(self, standing: Standing, rows: np.ndarray) -> Standing:
+        began = time.perf_counter()
+        state, self.troubles = standing.deployment.learn(standing.state, rows, self.ledger.vectors)
+        self._unsaved += time.perf_counter() - began
+        return Standing(standing.policy, standing.setup, standing.deployment, state)
+
+    def next_call(self, standing: Standing) -> int:
+        """The number that an entry committed with `standing` will have."""
+        return self.ledger.next_call + self._is_new(standing)
+
+    def commit(self, standing: Standing, entry: Entry | None = None) -> None:
+        entries = (
+            [Entry(Call("setup", time.time(), standing.setup))] if self._is_new(standing) else []
+        )
+        entries += [entry] if entry else []
+        last = len(self.ledger.calls) + len(entries)
+        if self._transaction is not None:
+            due = self._unsaved > _CHECKPOINT_SECONDS and standing.deployment is not None
+            checkpoint = _checkpoint(last, standing) if due else None
+            self._transaction.commit(self.ledger, entries, checkpoint)
+            self._unsaved *= not due
+        for call, rows, vectors in entries:
+            self.ledger.add_call(call)
+            if vectors is not None:
+                self.ledger.add_vectors(vectors)
+            if rows is not None and len(rows):
+                self.ledger.put_rows(rows)
+        self.standing, self._learned = standing, last
+        if self._transaction is not None:
+            self._transaction.acknowledge()
+
+    def _is_new(self, standing: Standing) -> bool:
+        return not self.ledger.calls or standing.setup is not self.ledger.setup
+
+    @contextmanager
+    def _opened(self, write: bool) -> Iterator[None]:
+        with self._lock:
+            if self.file is None or self._transaction is not None:
+                yield
+                return
+            try:
+                with self.file.transaction(self.ledger, write) as self._transaction:
+                    yield
+            finally:
+                self._transaction = None
+
+    def _deployed(self, policy: Policy, setup: Setup, used: bool) -> Standing:
+        owner: Any = modelled(policy)
+        is_foreign = any(not type(p).__module__.startswith("bayesbandit.") for p in policy.parts())
+        waits = is_foreign or (owner is not None and owner.model.takes_features)
+        deployment: Any = None
+        if used or setup.features or self.ledger.size or not waits:
+            deployment = Deployment(policy, self.space, setup)
+            setup = setup._replace(sites=deployment.sites)
+        if self.file is not None:
+            parts = {"the policy": policy, "the space": self.space}
+            setup = setup._replace(
+                identity=identity.identity(parts, deployment and deployment.binding)
+            )
+        return Standing(policy, setup, deployment, deployment and deployment.start)
+
+    def _reopen(self, policy: Policy, given: Setup, refit: bool) -> None:
+        assert self.file is not None
+        stored, where = self.ledger.setup, f"The experiment in {self.file.path}"
+        if given.seed != stored.seed:
+            raise ValueError(f"{where} has seed={stored.seed}. Pass that, or use another path.")
+        is_earlier = any(given.labels == setup.labels for setup in self.ledger.setups.values())
+        if not is_earlier and not (refit and given.labels[: len(stored.labels)] == stored.labels):
+            raise ValueError(
+                f"{where} has the arms {checks.brief(list(stored.labels))}, not "
+                f"{checks.brief(list(given.labels))}. Open it with those, and then use add_arm or "
+                "remove_arm. For a new experiment, use another path."
+            )
+        try:
+            if given.horizon != stored.horizon:
+                raise _Mismatch(f"horizon was {stored.horizon}, and is now {given.horizon}")
+            if not is_earlier:
+                raise _Mismatch("it had fewer arms")
+            self._resume()
+        except _Mismatch as difference:
+            if not refit:
+                raise ValueError(
+                    f"{where} was last run with another policy: {difference}. Open it with that "
+                    "one, or pass refit=True to switch to this one and refit the history."
+                ) from None
+            setup = stored._replace(horizon=given.horizon)
+            setup = setup if is_earlier else setup._replace(labels=given.labels, priors=())
+            self.commit(self.refitted(grown(policy, setup), setup))
+
+    def _catch_up(self) -> None:
+        try:
+            self._resume()
+        except _Mismatch as difference:
+            raise ValueError(
+                f"Another process has switched this experiment's policy: here {difference}. Open "
+                "it again with the new policy."
+            ) from None
+
+    def _resume(self) -> None:
+        """Bring the state up to the ledger, by the very steps that first led there."""
+        ledger, standing, done = self.ledger, self.standing, self._learned
+        since = max(ledger.setups)
+        if is_restart := done < since:
+            try:
+                policy = grown(standing.policy, ledger.setup)
+            except ValueError:
+                raise _Mismatch(f"its model had all {len(ledger.setup.labels)} arms") from None
+            standing = self._deployed(policy, ledger.setup, used=False)
+            if found := identity.difference(
+                ledger.setup.identity or {}, standing.setup.identity or {}
+            ):
+                raise _Mismatch(found)
+            standing, done = standing._replace(setup=ledger.setup), since
+        if standing.deployment is not None:
+            saved = self._transaction and self._transaction.checkpoint(done - is_restart)
+            if saved and saved.layout == standing.deployment.layout:
+                counts, *arrays = saved.arrays
+                standing = standing._replace(state=State(arrays, int(counts[0]), counts[1]))
+                done = saved.call
+            elif is_restart:
+                # After an upgrade, one fit takes the place of repeating every call.
+                done = saved.call if saved else done
+                standing = self.learned(standing, ledger.rewarded(before=done + 1))
+            rows = ledger.rewarded(after=done)
+            rows = rows[rows["rewarded"].argsort(kind="stable")]
+            for piece in np.split(rows, np.flatnonzero(np.diff(rows["rewarded"])) + 1):
+                standing = self.learned(standing, piece)
+        self.standing, self._learned = standing, len(ledger.calls)
+
+
+class _Mismatch(Exception):
+    """The stored policy is not the one given."""
+
+
+def _checkpoint(call: int, standing: Standing) -> Checkpoint:
+    arrays, *counts = standing.state
+    return Checkpoint(
+        call, standing.deployment.layout, [np.array(counts), *map(np.asarray, arrays)]
+    )
+
+
+def _check_rewards(deployment: Deployment, rows: np.ndarray) -> None:
+    """Refuse a policy that cannot take the rewards so far."""
+    single = rows[rows["variance"] == 0]
+    try:
+        read_rewards(
+            deployment, single, dict(zip(deployment.sites, single["reward"].T, strict=True))
+        )
+    except ValueError as error:
+        raise ValueError(f"The new policy cannot take the rewards so far: {error}") from None
+
+
+def read_rewards(deployment: Deployment, rows: np.ndarray, given: dict[str, Any]) -> np.ndarray:
+    """Rewards `[N, sites]` that the policy can take."""
+    binding = deployment.binding
+    if binding is None or (len(given) == 1 and not binding.program.has_masks):
+        ((site, values),) = given.items()
+        return tables.numbers(site, values, deployment.support)[:, None]
+    x = None if binding.program.x_shape is None else rows["x"]
+    rewards = observations.read_rewards(binding, rows["arm"].astype("int32"), x, given)
+    return np.stack([*rewards.values()], axis=1)

@@ -1,0 +1,217 @@
+"""What an experiment's posterior says. Looking changes nothing."""
+
+import warnings
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from bayesbandit import checks, tables, threefry
+from bayesbandit.analysis import AnalysisWarning
+from bayesbandit.core import Belief, Policy
+from bayesbandit.experiment.deployment import Deployment, State, modelled
+from bayesbandit.experiment.ledger import Ledger
+from bayesbandit.experiment.recorder import Standing
+from bayesbandit.inference.history import Columns
+from bayesbandit.models import (
+    BetaBernoulli,
+    Model,
+    NormalInverseGamma,
+    Posterior,
+    fitting,
+    observations,
+)
+from bayesbandit.models.summary import summary
+from bayesbandit.policies import BeliefPolicy, Discounted, Greedy
+from bayesbandit.spaces import TopK
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_STAGES = 40
+_SUSPECT_RUN = 20  # rewards of 1, with none of 0, after which the zeros look unreported
+
+
+class Report:
+    """It holds until the ledger's next call."""
+
+    def __init__(self, ledger: Ledger, standing: Standing) -> None:
+        self.ledger, self.standing, self.labels = ledger, standing, standing.setup.labels
+        self.rows, self.waiting = ledger.rewarded(), ledger.pending()
+        arms = len(self.labels)
+        self.counts = np.bincount(self.rows["arm"], self.rows["count"], arms).astype(np.int64)
+        self.pending = np.bincount(self.waiting["arm"], minlength=arms)
+        self.is_binary = (
+            np.isin(self.rows["reward"], (0, 1)).all() and not self.rows["variance"].any()
+        )
+        self._keys = partial(threefry.key_words, standing.setup.seed, 3, len(self.rows))
+
+    @property
+    def lacks_zeros(self) -> bool:
+        """Whether it looks as if only conversions have been reported."""
+        rewards = self.rows["reward"][self.rows["rewarded"] > self.rows["call"], 0]
+        is_long = min(rewards.size, len(self.waiting)) >= _SUSPECT_RUN
+        return is_long and bool((rewards == 1).all())
+
+    def summary(self, x: Any, level: float, control: Any = None) -> pd.DataFrame:
+        if self.lacks_zeros:
+            warnings.warn(
+                f"Every reward so far is 1, and {len(self.waiting):,} choices are pending. If no "
+                "reward means 0, call close_pending(), or the posterior is far too high.",
+                AnalysisWarning,
+                3,
+            )
+        return self.table(x, level, control)
+
+    def table(self, x: Any, level: float, control: Any = None) -> pd.DataFrame:
+        deployment, state = self._fitted
+        belief, active = _belief(deployment, state), self.ledger.active
+        held = fitting.particles(belief)
+        if held is not None and held.engine.refit_every is not None:  # its draws may be stale
+            with jax.enable_x64(True):
+                belief = fitting.settled(belief, self._keys)[0]
+        table = summary(
+            belief,
+            self._keys(2, 0),
+            self._context(x),
+            self.labels,
+            level,
+            control=control,
+            available=active,
+        )
+        table.insert(0, "n", self.counts)
+        table.insert(7, "pending", self.pending)
+        return table if active.all() else table.assign(retired=~active)
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        deployment, state = self._fitted
+        binding, rows, features = deployment.binding, self.rows, self.standing.setup.features
+        assert binding is not None
+        data = None
+        # Totals and discounted rows are not observations that ArviZ could check one by one.
+        if len(rows) and not (rows["span"].any() or deployment.is_discounted):
+            rewards = dict(zip(deployment.sites, rows["reward"].T, strict=True))
+            x = None if binding.program.x_shape is None else rows["x"]
+            data = Columns(rows["arm"].astype("int32"), x, observations.filled(binding, rewards))
+        return Posterior(
+            binding,
+            _belief(deployment, state),
+            deployment.engine,
+            self.standing.setup.seed,
+            features and features.names,
+            data,
+            self.counts if data is None else None,
+        )
+
+    def history(self, x: Any, level: float) -> pd.DataFrame:
+        """Summaries as the rewards came in, indexed by their number and the arm."""
+        deployment, context = self._fitted[0], self._context(x)
+        rows = self.rows[self.rows["rewarded"].argsort(kind="stable")]
+        seen = rows["count"].cumsum()
+        # A day's totals are one step, as its successes and failures are separate rows.
+        ends = np.flatnonzero((rows["span"] == 0) | (np.diff(rows["rewarded"], append=-1) != 0))
+        wanted = np.arange(1, _STAGES + 1) / _STAGES * seen[-1]
+        ends = np.unique(ends[np.minimum(seen[ends].searchsorted(wanted), ends.size - 1)]) + 1
+        state, stages = deployment.start, {}
+        for end, piece in zip(ends, np.split(rows, ends[:-1]), strict=True):
+            state = deployment.learn(state, piece, self.ledger.vectors)[0]
+            stages[seen[end - 1]] = summary(
+                _belief(deployment, state),
+                self._keys(2, 0),
+                context,
+                self.labels,
+                level,
+                rough=True,
+            )
+        return pd.concat(stages, names=["rewards"])
+
+    def allocation(self) -> pd.DataFrame:
+        """Each arm's share of the pulls, in stretches that are indexed by their last round."""
+        rows = self.ledger.rows
+        stretches = int(np.clip(self.ledger.rounds // 50, 1, _STAGES))
+        stretch = (rows["round"] / self.ledger.rounds * stretches).astype(np.int64)
+        weights, arms = np.where(rows["span"] > 0, rows["count"], 1), len(self.labels)
+        counts = np.bincount(stretch * arms + rows["arm"], weights, stretches * arms).reshape(
+            -1, arms
+        )
+        ends = pd.Series(rows["round"] + 1).groupby(stretch).max()
+        counts = counts[ends.index]
+        return pd.DataFrame(
+            counts / counts.sum(1, keepdims=True), ends, tables.arm_index(self.labels)
+        )
+
+    def plot(self, what: str, x: Any, level: float, ax: "Axes | None") -> "Axes":
+        from bayesbandit import plots
+
+        if what not in (kinds := ("posterior", "allocation", "history")):
+            raise ValueError(f"what is {what!r}. {checks.suggestion(what, kinds)}")
+        if what == "posterior":
+            draws = self.posterior.expected_rewards(self._context(x))
+            return plots.posteriors(draws, self.summary(x, level), level, ax)
+        if not (self.ledger.size if what == "allocation" else len(self.rows)):
+            raise ValueError(f"There is no {what} to plot yet. Record some choices and rewards.")
+        if what == "allocation":
+            return plots.allocation(self.allocation(), ax)
+        return plots.history(self.history(x, level), level, ax)
+
+    def display(self, place: str) -> tuple[list[str], pd.DataFrame]:
+        lines = [
+            f"Experiment in {place}: {self.counts.sum():,} rewards, {len(self.waiting):,} pending",
+            repr(self.standing.policy),
+        ]
+        deployment = self.standing.deployment
+        if deployment is None or (
+            deployment.binding and deployment.binding.program.x_shape is not None
+        ):
+            counts = {"n": self.counts, "pending": self.pending}
+            return lines, pd.DataFrame(counts, tables.arm_index(self.labels))
+        lines += ["Only rewards of 1 so far: see close_pending()."] * self.lacks_zeros
+        return lines, self.table(None, 0.95)
+
+    @cached_property
+    def _fitted(self) -> tuple[Deployment, State]:
+        """The policy's own model, or else a standard one, with its state."""
+        policy, setup, deployment, state = self.standing
+        if modelled(policy) is not None:
+            if deployment is None:
+                raise ValueError("The model needs features, and has seen none yet. Pass x=.")
+            return deployment, state
+        observer: Policy = Greedy(self._standard_model())
+        for part in policy.parts():
+            observer = (
+                Discounted(observer, part.discount) if isinstance(part, Discounted) else observer
+            )
+        deployment = Deployment(observer, TopK(1), setup)
+        return deployment, deployment.learn(deployment.start, self.rows, self.ledger.vectors)[0]
+
+    def _standard_model(self) -> Model:
+        """For other rewards than 0 and 1, a prior on their own scale that is worth little."""
+        if self.is_binary:
+            return BetaBernoulli()
+        arm, count, reward = self.rows["arm"], self.rows["count"], self.rows["reward"][:, 0]
+        centre = np.average(reward, weights=count)
+        means = np.bincount(arm, count * (reward - centre), len(self.labels)) / np.maximum(
+            self.counts, 1
+        )
+        squares = count @ (reward - centre - means[arm]) ** 2 + (count - 1) @ self.rows["variance"]
+        between = np.average(means**2, weights=self.counts)
+        noise = squares / max(count.sum() - np.count_nonzero(self.counts), 1) or between or 1.0
+        return NormalInverseGamma(centre, 0.01 * noise / (noise + between), 1, noise)
+
+    def _context(self, x: Any) -> Any:
+        binding, features = self._fitted[0].binding, self.standing.setup.features
+        assert binding is not None
+        rows = self.ledger.rows
+        if x is None and features and binding.program.x_shape is not None and len(rows):
+            if binding.program.indexes_by_x or features.per_arm:
+                raise ValueError("These features have no meaningful mean. Pass x=.")
+            x = np.average(rows["x"], axis=0, weights=np.maximum(rows["count"], 1))
+        return observations.read_context(binding, x, features and features.names)
+
+
+def _belief(deployment: Deployment, state: State) -> Belief:
+    parts = deployment.policy(state).parts()
+    return next(part.belief for part in parts if isinstance(part, BeliefPolicy))

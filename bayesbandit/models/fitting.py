@@ -1,0 +1,183 @@
+"""Feed rows of real data to a belief, or to a policy that holds one. Use it in 64-bit mode."""
+
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import pandas as pd
+
+from bayesbandit import lanes, threefry
+from bayesbandit.beliefs.particles import Particles
+from bayesbandit.beliefs.weighted import density_error
+from bayesbandit.core import Belief, Policy, Rows
+from bayesbandit.inference import SVI, FitWarning, modes
+
+Learner = TypeVar("Learner", Belief, Policy)
+Keys = Callable[[int, int], np.ndarray]
+"""The words of a key, given a purpose and a step."""
+
+_FEWEST_ROWS = 16
+_FIRST_INSTALMENT, _GROWTH = 256, 4
+_DECISIVE = 4.0  # log odds between two modes
+_CELLS_AT_ONCE = 2**22
+
+
+def started(learner: Learner, key: np.ndarray) -> Learner:
+    """The learner before any rows."""
+    learner = _checked(_reset(learner.as_arrays(), key))
+    if (belief := particles(learner)) is None:
+        return learner
+    search = modes.Search(modes.quantiles(belief.cloud.positions), np.zeros(()))
+    return _holding(learner, belief.replace(search=search))
+
+
+def particles(learner: Learner) -> Particles | None:
+    """The approximate posterior that a learner is or holds."""
+    return next((part for part in learner.parts() if isinstance(part, Particles)), None)
+
+
+def rows_at_once(learner: Learner, least_width: int = 1) -> int:
+    """A power of 4: how many rows an exact update should take."""
+    width = max([least_width, *(p.width for p in learner.parts() if isinstance(p, Belief))])
+    return 4 ** (max(_CELLS_AT_ONCE // width, 1).bit_length() - 1 >> 1)
+
+
+def merged(rows: Rows, key: np.ndarray) -> Rows:
+    """The distinct rows with their counts, shuffled, for a learner that ignores their order."""
+    size, columns = len(rows.arm), jax.tree.leaves((rows.arm, rows.reward, rows.x))
+    flat = np.column_stack([column.reshape(size, -1) for column in columns])
+    codes = pd.DataFrame(flat).groupby(list(range(flat.shape[1])), sort=False).ngroup().to_numpy()
+    count = np.bincount(codes, rows.repeats).astype(float)
+    example = np.empty(count.size, np.int64)
+    example[codes] = np.arange(size)
+    order = np.random.default_rng(key).permutation(count.size)
+    return jax.tree.map(lambda c: c[example[order]], rows)._replace(repeats=count[order])
+
+
+def padded_size(rows: int, base: int, fewest: int = 1) -> int:
+    """The next power of `base`, so that few sizes are compiled for."""
+    size = fewest
+    while size < rows:
+        size *= base
+    return size
+
+
+def padded(rows: Rows, size: int) -> Rows:
+    """`size` rows, of which the extra ones are copies that are not valid."""
+    index = np.arange(size)
+    real = index < len(rows.arm)
+    return jax.tree.map(lambda column: column[index * real], rows)._replace(valid=real)
+
+
+def absorb(learner: Learner, rows: Rows, keys: Keys) -> tuple[Learner, list[str]]:
+    """The learner after `rows`, which are all valid, and what may be wrong with its fit."""
+    belief, size = particles(learner), len(rows.arm)
+    if belief is None:
+        step = rows_at_once(learner)
+        for number, first in enumerate(range(0, size, step)):
+            piece = jax.tree.map(operator.itemgetter(slice(first, first + step)), rows)
+            piece = padded(piece, min(step, padded_size(size, 4, _FEWEST_ROWS)))
+            learner = _checked(_update(learner, keys(4, number), piece))
+        return learner, []
+
+    # Early instalments are cheap, and bring the particles close before all rows count.
+    ends: list[int] = [size]
+    small = 2 * max(_FIRST_INSTALMENT, int(belief.history.filled))
+    while belief.engine.benefits_from_instalments and ends[0] > small:
+        ends.insert(0, ends[0] // _GROWTH)
+    learner = _holding(learner, belief.with_room(size))
+    rows = padded(rows, padded_size(size, 16, _FEWEST_ROWS))
+    position: Any = np.arange(rows.valid.size)
+    for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        piece = rows._replace(valid=(position >= start) & (position < end))
+        learner = _checked(_update(learner, keys(4, number), piece))
+    learner, troubles = _at_best_mode(learner, rows._replace(valid=position < 0), keys)
+    belief = _held(learner)
+    return learner, troubles + _troubles(belief) * bool(belief.pending == 0)
+
+
+def settled(belief: Belief, keys: Keys) -> tuple[Belief, list[str]]:
+    """The belief with equal weights on its draws, and what may be wrong with that fit."""
+    if not isinstance(belief, Particles) or not belief.history.filled:
+        return belief, []
+    if not (belief.pending > 0 or np.any(belief.cloud.log_weights)):
+        return belief, []
+    arm, x, reward = jax.tree.map(lambda column: column[:1], belief.history.columns)
+    blank: Any = arm, belief.program.from_sites(reward), None, x, None, np.ones(1)
+    rows = padded(Rows(*blank), _FEWEST_ROWS)
+    refitted = _refitted(belief, rows._replace(valid=rows.valid & False), keys)
+    return refitted, _troubles(_held(refitted))
+
+
+def warn(model: str, troubles: list[str], stacklevel: int) -> None:
+    if troubles:
+        warnings.warn(
+            f"The posterior of {model} may be wrong: {'; '.join(troubles)}. Check the model's "
+            "priors and scales against the data, or compare another engine.",
+            FitWarning,
+            stacklevel=stacklevel + 1,
+        )
+
+
+def _at_best_mode(learner: Learner, blank: Rows, keys: Keys) -> tuple[Learner, list[str]]:
+    """Move to a far better mode, if there is one. It is sought each time the rows double."""
+    belief = _held(learner)
+    rows = np.asarray(belief.history.counts.sum())
+    if rows < 2 * belief.search.rows or not belief.search.conflicts(belief.cloud.positions):
+        return learner, []
+    belief = belief.replace(search=belief.search._replace(rows=rows))
+    rival = jax.device_get(_rival_mode(belief, keys(6, 0)))
+    if rival.log_odds > _DECISIVE and not isinstance(belief.engine, SVI):
+        return _refitted(_holding(learner, belief.replace(cloud=rival.cloud)), blank, keys), []
+    unseen = ["it has another mode, which the draws leave out"] * bool(rival.log_odds > -_DECISIVE)
+    return _holding(learner, belief), unseen
+
+
+def _refitted(learner: Learner, blank: Rows, keys: Keys) -> Learner:
+    def demanding(learner: Learner, demanded: bool) -> Learner:
+        return _holding(learner, _held(learner).replace(demanded=np.asarray(demanded)))
+
+    return demanding(_checked(_update(demanding(learner, True), keys(5, 0), blank)), False)
+
+
+def _troubles(belief: Particles) -> list[str]:
+    return [text for name, text in belief.engine.troubles.items() if belief.latest[name]]
+
+
+def _held(learner: Learner) -> Particles:
+    belief = particles(learner)
+    assert belief is not None
+    return belief
+
+
+def _holding(learner: Learner, belief: Particles) -> Learner:
+    def is_old(node: Any) -> bool:
+        return isinstance(node, Particles)
+
+    return jax.tree.map(lambda node: belief if is_old(node) else node, learner, is_leaf=is_old)
+
+
+def _checked(learner: Learner) -> Learner:
+    """The learner as NumPy arrays, which keep their precision outside 64-bit mode."""
+    learner = jax.device_get(learner)
+    if (error := density_error(learner.diagnostics())) is not None:
+        raise error
+    return learner
+
+
+@lanes.jit
+def _reset(learner: Learner, key: jax.Array) -> Learner:
+    return learner.reset(threefry.wrap(key))
+
+
+@lanes.jit
+def _update(learner: Learner, key: jax.Array, rows: Rows) -> Learner:
+    return learner.update(threefry.wrap(key), rows)
+
+
+@lanes.jit
+def _rival_mode(belief: Particles, key: jax.Array) -> modes.Rival:
+    return modes.rival_mode(threefry.wrap(key), belief.target, belief.cloud)
