@@ -4,7 +4,7 @@ Every draw is a fixed function of one Threefry block, so vectorised draws never 
 other, and a key gives the same draws, up to rounding, in float32 and in float64.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -20,6 +20,8 @@ from bayesbandit.threefry import words
 __all__ = [
     "NO_ARM",
     "argmax",
+    "argmax_probs",
+    "binomial",
     "categorical",
     "log_gamma",
     "logit_beta",
@@ -27,6 +29,7 @@ __all__ = [
     "poisson",
     "priorities",
     "split",
+    "top",
     "uniform",
 ]
 
@@ -38,6 +41,7 @@ _NORMAL_DEGREE = 12
 _NORMAL_SPAN = 21.0  # -log(4 p (1 - p)) at _LARGEST_Z
 _GAMMA_DEGREES = (12, 8, 5, 2)  # in z / sqrt(shape), for each power of 1 / shape
 _SMALL_RATE, _SMALL_RATE_TERMS = 12.0, 44
+_MOST_PASSES = 32  # passes of argmax vectorise, and a sort does not
 _MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
 
 
@@ -101,15 +105,8 @@ def logit_beta(key: Array, alpha: Array, beta: Array, smallest: ArrayLike | None
 def poisson(key: Array, rate: Array) -> Array:
     """Draw Poisson counts, as floats, by inverting the CDF to within 1e-4 at any rate."""
     word = words(key, rate.shape)[0]
-    # Small rates: count the terms whose running sum stays under a uniform draw.
     small = jnp.minimum(rate, _SMALL_RATE)
-    target = (word.astype(float) + 0.5) * 2.0**-32
-    mass = jnp.exp(-small)
-    below, count = mass, jnp.zeros_like(small)
-    for k in range(1, _SMALL_RATE_TERMS):
-        mass = mass * small * (1 / k)
-        # Once the sum stops growing, rounding alone would keep it under the target.
-        count, below = count + ((below < target) & (below + mass > below)), below + mass
+    count = _inverted(word, jnp.exp(-small), lambda k: small * (1 / k))
     # Large rates: the Cornish-Fisher expansion of the quantile.
     z, root = _normal_from(word), jnp.sqrt(jnp.maximum(rate, _SMALL_RATE))
     skew = (
@@ -118,6 +115,33 @@ def poisson(key: Array, rate: Array) -> Array:
         + _polynomial([-8 / 405, 7 / 810, 1 / 270], z * z) / root**2
     )
     return jnp.where(rate < _SMALL_RATE, count, jnp.maximum(jnp.floor(rate + root * z + skew), 0))
+
+
+def binomial(key: Array, trials: Array, chance: Array) -> Array:
+    """Draw binomial counts, as floats, by inverting the CDF to within 5e-4."""
+    trials, chance = jnp.broadcast_arrays(trials, chance)
+    word, rare = words(key, trials.shape)[0], jnp.minimum(chance, 1 - chance)
+    mean, odds = trials * rare, rare / (1 - rare)
+    first = jnp.exp(trials * jnp.log1p(-rare))
+    count = _inverted(word, first, lambda k: odds * (trials + (1 - k)) * (1 / k))
+    z, spread = _normal_from(word), mean * (1 - rare)
+    root = jnp.sqrt(jnp.maximum(spread, 1))
+    skew = (2 + 2 * rare + (1 - 2 * rare) * z * z) / 6
+    bend = z * (2 - 14 * rare * (1 - rare) + (1 + 2 * rare * (1 - rare)) * z * z) / (72 * root)
+    large = jnp.floor(mean + root * z + skew - bend)
+    count = jnp.clip(jnp.where(mean < _SMALL_RATE, count, large), 0, trials)
+    return jnp.where(chance > 0.5, trials - count, count)
+
+
+def _inverted(word: Array, mass: Array, ratio: Callable[[int], Array]) -> Array:
+    """Invert a CDF whose first term is `mass`, and whose term k is `ratio(k)` times the last."""
+    target = (word.astype(float) + 0.5) * 2.0**-32
+    below, count = mass, jnp.zeros_like(mass)
+    for k in range(1, _SMALL_RATE_TERMS):
+        mass = mass * ratio(k)
+        # Once the sum stops growing, rounding alone would keep it under the target.
+        count, below = count + ((below < target) & (below + mass > below)), below + mass
+    return count
 
 
 def categorical(key: Array, probs: Array) -> Array:
@@ -144,6 +168,28 @@ def argmax(key: Array, scores: Array) -> Array:
     infinity = np.array(np.inf, f"f{ranks.dtype.itemsize}").view(ranks.dtype)
     index = jnp.where((top > -infinity) & (top <= infinity), index, np.int32(NO_ARM))
     return lax.optimization_barrier(index)  # or each of its many users would recompute it
+
+
+def argmax_probs(scores: Array) -> Array:
+    """The probabilities `[K]` of `argmax`."""
+    tied = (scores == scores.max()).astype(float)
+    return tied / tied.sum()
+
+
+def top(key: Array, scores: Array, count: int) -> Array:
+    """The indices of the `count` largest scores, largest first, with the rules of `argmax`."""
+    if count == 1:
+        return argmax(key, scores)[None]
+    if count > _MOST_PASSES:
+        # NaN sorts last, so it is among the chosen if there is one.
+        chosen = jnp.lexsort((priorities(key, scores.size), scores))[::-1][:count]
+        return jnp.where(scores[chosen] > -jnp.inf, chosen, NO_ARM).astype("int32")
+
+    def take(left: Array, _: None) -> tuple[Array, Array]:
+        index = argmax(key, left)
+        return jnp.where(lax.iota(np.int32, left.size) == index, -jnp.inf, left), index
+
+    return lax.scan(take, scores.astype(jnp.result_type(scores, float)), length=count)[1]
 
 
 def _ranks(scores: Array) -> Array:

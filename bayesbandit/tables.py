@@ -1,7 +1,7 @@
 """Columns of users' data as arrays. Errors name the row, counting from 0."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ def numbers(
         wanted = f"at most {LARGEST:g} in size" if good[row] else support
         raise ValueError(
             f"{name} must be {wanted}, but row {row} has {value!r} ({bad.sum():,} such in all). "
-            f"Correct or remove such rows.{hint}"
+            f"Correct such rows.{hint}"
         )
     return result if where is True else np.where(where, result, np.nan)
 
@@ -82,17 +82,17 @@ def is_by_arm(table: Any, labels: checks.Labels) -> bool:
     return checks.is_named(labels) and set(table.index) == set(labels)
 
 
-def arm_indices(values: Any, labels: checks.Labels) -> np.ndarray:
-    """Each row's position among `labels`. Where those are text, positions are accepted too."""
+def arm_indices(values: Any, labels: checks.Labels, positions: bool = True) -> np.ndarray:
+    """Each row's position among `labels`. Where those are text, `positions` may be given too."""
     given = column("arm", values)
     if given.dtype.kind in "iu" and all(isinstance(label, str) for label in labels):
         if any(label.strip().lstrip("-").isdigit() for label in labels):  # type: ignore[attr-defined]
             given = given.astype(str)  # labels such as "10" come back from a file as numbers
-        else:
+        elif positions:
             labels = tuple(range(len(labels)))
     codes, found = pd.factorize(given)
-    positions = {label: position for position, label in enumerate(labels)}
-    indices = np.array([positions.get(label, -1) for label in found] + [-1], np.int32)[codes]
+    known = {label: position for position, label in enumerate(labels)}
+    indices = np.array([known.get(label, -1) for label in found] + [-1], np.int32)[codes]
     if (indices < 0).any():
         row = int((indices < 0).argmax())
         value = given[row : row + 1].tolist()[0]
@@ -146,6 +146,24 @@ def check_order(columns: Mapping[str, Any]) -> None:
             )
 
 
+def check_keys(key: str, keys: Any, name: str, values: Any, known: Container[Any] = ()) -> None:
+    """Refuse `values` that are indexed by arm or id, but not in the order of `keys`."""
+    index = values.index if isinstance(values, _INDEXED) else None
+    if index is None or len(index) != len(keys):
+        return
+    if isinstance(keys, pd.Series) and keys.index.equals(index):
+        return  # columns of one table
+    given = column(key, keys)
+    is_default = isinstance(index, pd.RangeIndex) and index.start == 0 and index.step == 1
+    is_keyed = index.name == key or (not is_default and index.isin(given).all() and index.is_unique)
+    is_keyed = is_keyed or (index.inferred_type == "string" and all(i in known for i in index))
+    if is_keyed and index.tolist() != given.tolist():
+        raise ValueError(
+            f"{name} seems to be indexed by {key}, in different orders from the {key}s given. Pass "
+            f"{name}.index as the {key}s, or {name}.to_numpy() to match rows by position."
+        )
+
+
 def spelling(label: Any) -> str:
     """A label without the differences that typing and exporting bring."""
     text = unicodedata.normalize("NFKC", str(label)).casefold()
@@ -196,7 +214,8 @@ def categories(
     missing = values.isna().to_numpy() & kept
     if missing.any():
         raise ValueError(
-            f"{name} is missing in row {missing.argmax()}. Fill it in, or drop the row."
+            f"{name} is missing in row {missing.argmax()}. Fill it in. If it is a label such as "
+            "'NA' or 'None', read the file with keep_default_na=False, na_values=['']."
         )
     codes, found = pd.factorize(values[kept].infer_objects().convert_dtypes(), sort=True)
     if len(found) > most:

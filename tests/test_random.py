@@ -89,6 +89,16 @@ def test_poisson_cdf(rate, monkeypatch):
     assert counts.max() <= stats.poisson.isf(1e-12, max(rate, 1e-9))
 
 
+@pytest.mark.parametrize("trials", [0, 1, 10, 23, 25, 60, 1000, 1e6])
+def test_binomial_cdf(trials, monkeypatch):
+    monkeypatch.setattr(random, "words", lambda key, shape: (jnp.asarray(WORDS), None))
+    for chance in [0, 1e-5, 0.0119, 0.0121, 0.2, 0.5, 0.8, 1]:
+        counts = np.asarray(random.binomial(KEY, jnp.full(WORDS.size, 1.0 * trials), chance), float)
+        levels = 1 - LEVELS if chance > 0.5 else LEVELS
+        assert (stats.binom.cdf(counts - 1, trials, chance) < levels + 5e-4).all()
+        assert (stats.binom.cdf(counts, trials, chance) > levels - 5e-4).all()
+
+
 def test_uniform_is_open_and_resolves_tiny_probabilities(monkeypatch):
     assert stats.kstest(random.uniform(KEY, (50_000,)), "uniform").pvalue > 1e-4
     ends = jnp.array([0, 2**32 - 1], "uint32")

@@ -111,11 +111,17 @@ class StopRule(Component):
                 "its arms were chosen without regard to context. Then anytime intervals need "
                 "propensities and bounded rewards. If they were, pass context_free=True."
             )
+        return self.weighted_intervals(log.arm, arms, log.reward, log.propensity)
+
+    def weighted_intervals(
+        self, pulled: np.ndarray, arms: int, reward: np.ndarray, propensity: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Estimates and bounds for bounded rewards, where choices may have depended on contexts."""
         low, high = self.bounds or (0.0, 1.0)
-        unit, miss = (log.reward - low) / (high - low), (1 - self.level) / (2 * arms)
+        unit, miss = (reward - low) / (high - low), (1 - self.level) / (2 * arms)
         results = np.empty((3, arms))
         for arm in range(arms):
-            weight = (log.arm == arm) / log.propensity
+            weight = (pulled == arm) / propensity
             # Rewards hidden by a probability of 0 count as the worst, so the bounds still hold.
             lower, upper = (
                 weighted_lower_bounds(weight * values, miss)[-1] for values in (unit, 1 - unit)

@@ -19,7 +19,8 @@ _COLUMNS = {
     "batch": "batch",
     "probs": "p_",
 }
-_BOOKKEEPING = ("id", "round", "time")
+WITHHELD = "arms_withheld"
+_BOOKKEEPING = ("id", "round", "time", WITHHELD)
 _ROUNDING = 0.011  # probabilities may have been saved to two decimals
 _PROBABILITY = Support(np.nextafter(0, 1), 1)
 
@@ -99,7 +100,9 @@ def read(
         kept = _decided(table, kept, table[names["propensity"]], table[names["reward"]])
     arm, labels = tables.categories(names["arm"], arms, kept, checks.MOST_ARMS)
     if arm.size == 0:
-        raise ValueError("log has no rows.")
+        raise ValueError(
+            "log has no rows. Totals are not in a log: use the experiment's summary()."
+        )
     table = tables.respelled(table, (f"{names['probs']}{label}" for label in labels))
 
     def numbers(role: str, name: str, support: Support | None = None) -> np.ndarray:
@@ -117,8 +120,8 @@ def read(
     ):
         if table[names["propensity"]].isna().all():
             raise ValueError(
-                f"Column {names['propensity']!r} is NaN from row 0 on. Wrap the policy as "
-                "WithPropensities(policy), or use estimate(log, anytime=True), which needs none."
+                f"Column {names['propensity']!r} is NaN from row 0 on. Use estimate(log, "
+                "anytime=True), which needs none, or simulate WithPropensities(policy)."
             )
         propensity = numbers("propensity", names["propensity"], _PROBABILITY)
     elif needs_propensity and (propensity is None or "propensity" in given):
@@ -130,6 +133,8 @@ def read(
     context_free = (
         getattr(log, "attrs", {}).get("context_free") if context_free is None else context_free
     )
+    if context_free is None and WITHHELD in table:
+        context_free = None if table[WITHHELD][kept].isin([0, "False", "FALSE"]).all() else False
     if context_free is None:
         known = {*names.values(), *vector, *_BOOKKEEPING}
         bare = all(name in known or table[name].isna().all() for name in table.columns)
@@ -155,6 +160,13 @@ def _decided(
 ) -> np.ndarray:
     """The rows of an experiment's log to analyse: not its history, which has no ids or chances."""
     history = kept & (table["id"].isna() & propensity.isna()).to_numpy()
+    ids = pd.to_numeric(table["id"][kept & ~history], errors="coerce")
+    if {"time", "batch"} <= set(table.columns) and (backwards := ids.diff() <= 0).any():
+        raise ValueError(
+            f"id does not rise in row {backwards.idxmax()}, so rows are repeated or out of order. "
+            "Use .drop_duplicates('id').sort_values('id'), or drop the column if it is not a "
+            "row's id."
+        )
     pending = kept & ~history & reward.isna().to_numpy()
     if pending.any():
         raise ValueError(

@@ -84,6 +84,19 @@ class Space(Component):
     def prepare(self, arms: int) -> "Space":
         """This space over `arms` arms, or an error if it cannot be."""
 
+    def over(self, labels: checks.Labels) -> "Space":
+        """`prepare`, for a space that may name its arms."""
+        return self.prepare(len(labels))
+
+    @property
+    def labels(self) -> checks.Labels | None:
+        """Its own names for the arms, if it has any."""
+        return None
+
+    def flattened(self, values: np.ndarray) -> np.ndarray:
+        """Values by arm `[..., K]`, from any other layout that is natural to this space."""
+        return values
+
     @abstractmethod
     def best(self, key: Array, scores: Array) -> Array:
         """The arms `[M]` with the largest total of `scores[K]`, with ties broken at random.
@@ -141,6 +154,8 @@ class Problem:
         How many rows a belief must have room for, if more than the horizon implies.
     live
         Whether this is a real experiment. Beliefs are then sized for accuracy, and grow as needed.
+    players
+        The number of players, where each slot is a player's own.
     """
 
     labels: checks.Labels
@@ -153,6 +168,7 @@ class Problem:
     horizon: int | None = None
     most_rows: int = 0
     live: bool = False
+    players: int = 0
 
     @property
     def arms(self) -> int:
@@ -161,6 +177,11 @@ class Problem:
 
     def require_one_reward(self, who: str) -> Support:
         """The rewards' support, or an error if a reward has several parts."""
+        if self.players and self.space.slots == self.players and isinstance(self.rewards, dict):
+            raise ValueError(
+                f"{who} is for one player, and this environment has {self.players}. Wrap the "
+                "policy as Players(policy)."
+            )
         if isinstance(self.rewards, dict):
             raise ValueError(
                 f"{who} needs one number as the reward, but the environment gives "
@@ -326,12 +347,20 @@ class Policy(Component):
 class Environment(Component):
     """The world that a policy plays against."""
 
+    measure: ClassVar[str] = "regret"
+    """The metric by which policies are compared. Lower is better."""
+
+    @property
+    def stored(self) -> int:
+        """How many numbers a replicate keeps in buffers. This sizes blocks."""
+        return 0
+
     @abstractmethod
     def problem(self) -> Problem:
         """What policies may know."""
 
-    def prepare(self, replicates: int) -> Self:
-        """Check the number of replicates, and drop what only `problem` needed."""
+    def prepare(self, replicates: int, rounds: int) -> Self:
+        """Check the study's size, and drop what only `problem` needed."""
         return self
 
     def reset(self, key: Array, replicate: Array) -> Self:
@@ -348,9 +377,13 @@ class Environment(Component):
     ) -> tuple[Self, Rows, dict[str, Array]]:
         """Answer a decision with the next state, the rows seen, and the round's metrics.
 
-        Metrics are single numbers, which are summed over rounds. They must include `"regret"`, and
-        may include `"best"`: whether the action was optimal.
+        Metrics are single numbers, which are summed over rounds. The usual ones are `"regret"`,
+        and `"best"`: whether the action was optimal.
         """
+
+    def levels(self) -> dict[str, Array]:
+        """Metrics that are read from the state, and not summed, such as a queue's length."""
+        return {}
 
     def expected_rewards(self) -> Array | None:
         """A replicate's true means `[K]`, where they are fixed, to judge a stopping rule by."""

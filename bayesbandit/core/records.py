@@ -28,10 +28,19 @@ class Context(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """The arms to pull `[M]` and, where known, the probabilities `[K]` they were drawn with."""
+    """The arms to pull `[M]`.
+
+    Attributes
+    ----------
+    probs
+        Where known, the probabilities `[K]` they were drawn with, or each slot's own `[M, K]`.
+    option
+        Anything else `[M]` that an environment lets a slot decide.
+    """
 
     arm: Array
     probs: Array | None = None
+    option: Array | None = None
 
 
 class Cumulants(NamedTuple):
@@ -94,13 +103,13 @@ class Rows(NamedTuple):
     @classmethod
     def answering(cls, context: Context, decision: Decision, reward: Any) -> "Rows":
         """One row for each of a decision's arms, given their rewards `[M]`."""
-        arm, probs = decision
+        arm, probs, _ = decision
         return cls(
             arm,
             reward,
             valid=arm != EMPTY,
             x=None if context.x is None else context.x[arm],
-            probs=None if probs is None else jnp.broadcast_to(probs, (*arm.shape, probs.size)),
+            probs=None if probs is None else jnp.broadcast_to(probs, (*arm.shape, probs.shape[-1])),
             round=jnp.full(arm.shape, context.round),
         )
 

@@ -13,7 +13,7 @@ class Support:
     Examples
     --------
     >>> print(Support(0, 1, integer=True), "|", Support(0), "|", Support())
-    0 or 1 | numbers from 0 up | any number
+    0 or 1 | numbers from 0 up | finite numbers
     """
 
     low: float = -math.inf
@@ -56,5 +56,5 @@ class Support:
         start = "above 0" if 0 < self.low < 1e-300 else f"from {self.low:g}"
         if self.high == math.inf:
             ending = " up" if start.startswith("from") else ""
-            return f"any {kind}" if self.low == -math.inf else f"{kind}s {start}{ending}"
-        return f"{kind}s {start} to {self.high:g}"
+            return f"finite {kind}s" if self.low == -math.inf else f"{kind}s {start}{ending}"
+        return f"{kind}s {start} {'to' if start[0] == 'f' else 'and up to'} {self.high:g}"

@@ -4,15 +4,21 @@ from bayesbandit.envs.changing import Delayed, Drifting
 from bayesbandit.envs.classification import Classification
 from bayesbandit.envs.games import MatrixGame
 from bayesbandit.envs.linear import Linear
+from bayesbandit.envs.queues import Queues
 from bayesbandit.envs.stationary import Bernoulli, Gaussian, regret_metrics
+from bayesbandit.envs.structured import Architectures, Collisions, RankOne
 
 __all__ = [
+    "Architectures",
     "Bernoulli",
     "Classification",
+    "Collisions",
     "Delayed",
     "Drifting",
     "Gaussian",
     "Linear",
     "MatrixGame",
+    "Queues",
+    "RankOne",
     "regret_metrics",
 ]

@@ -35,6 +35,7 @@ class Delayed(Environment):
     """One round's rows for each round of delay. Until `reset`, an example of a decision."""
     delay: int = eqx.field(static=True)
     random: bool = eqx.field(static=True)
+    row_size: int = eqx.field(static=True, default=0, repr=False)
 
     def __init__(self, environment: Any, delay: int, *, random: bool = False) -> None:
         world = (
@@ -50,17 +51,22 @@ class Delayed(Environment):
         self.environment, self.random, self.waiting = world, bool(random), None
 
     @property
-    def work(self) -> int:  # type: ignore[override]
-        return self.delay + 1
+    def measure(self) -> str:  # type: ignore[override]
+        return self.environment.measure
+
+    @property
+    def stored(self) -> int:
+        return self.environment.stored + self.row_size * self.delay
 
     def problem(self) -> Problem:
         return self.environment.problem()
 
-    def prepare(self, replicates: int) -> Self:
+    def prepare(self, replicates: int, rounds: int) -> Self:
         problem = self.problem()
         example: Any = np.zeros(problem.space.slots, np.int32), np.zeros(problem.arms)
-        world = self.environment.prepare(replicates)
-        return self.replace(environment=world, waiting=Decision(*example))
+        world = self.environment.prepare(replicates, rounds)
+        size = problem.space.slots * (4 + problem.arms + int(np.prod(problem.x_shape or 0)))
+        return self.replace(environment=world, waiting=Decision(*example), row_size=size)
 
     def reset(self, key: Array, replicate: Array) -> Self:
         world = self.environment.reset(key, replicate)
@@ -91,6 +97,9 @@ class Delayed(Environment):
         )
         held = held._replace(probs=self.waiting.probs) if rows.probs is None else held
         return self.replace(environment=world, waiting=held), arrived, metrics
+
+    def levels(self) -> dict[str, Array]:
+        return self.environment.levels()
 
     def expected_rewards(self) -> Array | None:
         return self.environment.expected_rewards()
@@ -151,8 +160,10 @@ class Drifting(Environment):
         assert self.description is not None
         return self.description
 
-    def prepare(self, replicates: int) -> Self:
-        return self.replace(environment=self.environment.prepare(replicates), description=None)
+    def prepare(self, replicates: int, rounds: int) -> Self:
+        return self.replace(
+            environment=self.environment.prepare(replicates, rounds), description=None
+        )
 
     def reset(self, key: Array, replicate: Array) -> Self:
         return self.replace(environment=self.environment.reset(key, replicate))

@@ -79,7 +79,7 @@ class Classification(Environment):
             x_names=self.names,
         )
 
-    def prepare(self, replicates: int) -> Self:
+    def prepare(self, replicates: int, rounds: int) -> Self:
         return self.replace(labels=(), names=())
 
     def reset(self, key: Array, replicate: Array) -> Self:

@@ -50,7 +50,7 @@ class MatrixGame(Environment):
     def problem(self) -> Problem:
         return Problem(tuple(range(self.space.arms)), self.space)
 
-    def prepare(self, replicates: int) -> Self:
+    def prepare(self, replicates: int, rounds: int) -> Self:
         if self.payoffs.ndim == 3:
             checks.one_for_each_replicate("payoffs", self.payoffs, replicates)
         return self

@@ -50,7 +50,7 @@ class Generative(Environment):
                 f"{self.program.source.name}, so its latents cannot be drawn. Give them all: "
                 "model.environment(truth={...})."
             )
-        self.space, self.means, self.best = prepared_space(space, len(labels)), None, None
+        self.space, self.means, self.best = prepared_space(space, labels), None, None
         ratio = self._signal_to_noise(list(supports.values()))
         self.description = Problem(
             labels,
@@ -65,7 +65,7 @@ class Generative(Environment):
         assert self.description is not None
         return self.description
 
-    def prepare(self, replicates: int) -> Self:
+    def prepare(self, replicates: int, rounds: int) -> Self:
         for site in self.program.latents:
             given = self.latents.get(site.name)
             if given is not None and given.shape != site.shape:

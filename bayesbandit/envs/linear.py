@@ -37,13 +37,13 @@ class Linear(Environment):
     def __init__(self, arms: Any, dim: int, sd: float = 1.0, *, space: Space | None = None) -> None:
         self.labels, self.dim = checks.labels(arms), checks.count("dim", dim, most=100_000)
         self.sd = checks.number("sd", sd, least=0)
-        self.space, self.weights = prepared_space(space, len(self.labels)), None
+        self.space, self.weights = prepared_space(space, self.labels), None
 
     def problem(self) -> Problem:
         ratio = _LARGE_MEAN / self.sd if self.sd else math.inf
         return Problem(self.labels, self.space, signal_to_noise=ratio, x_shape=(self.dim,))
 
-    def prepare(self, replicates: int) -> Self:
+    def prepare(self, replicates: int, rounds: int) -> Self:
         return self.replace(labels=())
 
     def reset(self, key: Array, replicate: Array) -> Self:

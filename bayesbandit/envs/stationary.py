@@ -10,15 +10,19 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from bayesbandit import checks, planning, random, threefry
-from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space, Support
+from bayesbandit.core import EMPTY, Context, Decision, Environment, Problem, Rows, Space, Support
 from bayesbandit.spaces import TopK
 
 
 def best_means(means: Array, space: Space) -> Array:
-    """The expected rewards `[M]` of the best action's arms, in rising order."""
-    if space.slots == 1:
+    """The expected rewards `[M]` of the best action's arms."""
+    if space.slots == 1 and space.ordinal:
         return means.max(keepdims=True)
-    return jnp.sort(means[space.best(threefry.seed_key(0), means)])
+    return _earned(means, space.best(threefry.seed_key(0), means))
+
+
+def _earned(means: Array, arm: Array) -> Array:
+    return jnp.where(arm == EMPTY, 0, means[arm])
 
 
 def regret_metrics(means: Array, arm: Array, best: Array | None = None) -> dict[str, Array]:
@@ -34,15 +38,23 @@ def regret_metrics(means: Array, arm: Array, best: Array | None = None) -> dict[
         What `best_means` gives. The default is the best single arm.
     """
     best = means.max(keepdims=True) if best is None else best
-    # Subtracting slot by slot gives exactly 0 for an action as good as the best.
-    regret = best[0] - means[arm[0]] if arm.size == 1 else (best - jnp.sort(means[arm])).sum()
+    if arm.size == 1:
+        regret = best[0] - means[arm[0]]
+    else:
+        # An action as good as the best can differ from it by rounding.
+        regret = (best - _earned(means, arm)).sum()
+        regret = jnp.where(regret > 2 * jnp.finfo(best.dtype).eps * jnp.abs(best).sum(), regret, 0)
     return {"regret": regret, "best": regret <= 0}
 
 
-def prepared_space(space: Space | None, arms: int) -> Space:
+def prepared_space(space: Space | None, labels: checks.Labels) -> Space:
+    return checked_space(space).over(labels)
+
+
+def checked_space(space: Space | None) -> Space:
     if not isinstance(space, Space | None):
         raise TypeError(f"space must be a Space, such as spaces.TopK(2), but it is {space!r}.")
-    return (TopK(1) if space is None else space).prepare(arms)
+    return TopK(1) if space is None else space
 
 
 class Stationary(Environment):
@@ -56,19 +68,22 @@ class Stationary(Environment):
 
     def with_means(self, means: Any) -> Self:
         """This environment with other means for the same arms."""
-        return self.replace(means=self._read(means, self.labels)[0])
+        return self.replace(means=self._read(means, self.labels, self.space)[0])
 
     def _set_means(self, means: Any, arms: Any, space: Space | None) -> None:
-        self.means, self.labels = self._read(means, arms)
-        self.space, self.best = prepared_space(space, len(self.labels)), None
+        self.means, self.labels = self._read(means, arms, checked_space(space))
+        self.space, self.best = prepared_space(space, self.labels), None
 
-    def _read(self, means: Any, arms: Any) -> tuple[np.ndarray, checks.Labels]:
+    def _read(self, means: Any, arms: Any, space: Space) -> tuple[np.ndarray, checks.Labels]:
         if (named := checks.by_label(means)) is not None:
             arms = list(named) if arms is None else arms
             means = checks.aligned("means", means, checks.labels(arms))
-        elif arms is None:
-            arms = getattr(means, "columns", None)
-        means = checks.array("means", means, **self.limits)
+        given = checks.array("means", means, **self.limits)
+        columns, means = getattr(means, "columns", None), space.flattened(given)
+        if arms is None and columns is not None and means.shape == given.shape:
+            arms = columns
+        elif arms is None and means.shape[-1:] == (len(space.labels or ()),):
+            arms = space.labels
         if means.ndim not in (1, 2) or means.size == 0:
             raise ValueError(
                 "means must have shape [arms] or [replicates, arms], with at least one arm, but it "
@@ -84,7 +99,7 @@ class Stationary(Environment):
     @abstractmethod
     def _reward(self, key: Array, arm: Array) -> Array: ...
 
-    def prepare(self, replicates: int) -> Self:
+    def prepare(self, replicates: int, rounds: int) -> Self:
         if self.means.ndim == 2:
             checks.one_for_each_replicate("means", self.means, replicates)
         return self.replace(labels=())
@@ -92,6 +107,10 @@ class Stationary(Environment):
     def reset(self, key: Array, replicate: Array) -> Self:
         means = _of_replicate(self.means, replicate)
         return self.replace(means=means, best=best_means(means, self.space))
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.space.slots == 1 and self.space.ordinal
 
     def expected_rewards(self) -> Array | None:
         return self.means
@@ -117,7 +136,8 @@ class Bernoulli(Stationary):
     arms
         Labels for the arms.
     space
-        The actions allowed. With `TopK(m)`, each of the m arms pulled shows its own reward.
+        The actions allowed. Each arm that is pulled shows its own reward. With `Matching` or
+        `Pairs`, `means` may be a matrix.
     """
 
     limits: ClassVar[dict[str, float]] = {"least": 0, "most": 1}
@@ -129,7 +149,7 @@ class Bernoulli(Stationary):
         return Problem(self.labels, self.space, Support(0, 1, integer=True), signal_to_noise=0)
 
     def lai_robbins(self) -> float | None:
-        return float(np.mean(planning.lai_robbins(self.means))) if self.space.slots == 1 else None
+        return float(np.mean(planning.lai_robbins(self.means))) if self._is_plain else None
 
     def _reward(self, key: Array, arm: Array) -> Array:
         return (random.uniform(key, arm.shape) < self.means[arm]).astype(float)
@@ -156,7 +176,7 @@ class Gaussian(Stationary):
         return Problem(self.labels, self.space, signal_to_noise=float(ratio))
 
     def lai_robbins(self) -> float | None:
-        if self.space.slots > 1:
+        if not self._is_plain:
             return None
         return float(np.mean(planning.lai_robbins(self.means, self.sd)))
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from importlib.metadata import version
@@ -65,7 +66,7 @@ class Deployment:
     """It never changes. States go in and come out."""
 
     def __init__(self, policy: Policy, space: Space, setup: Setup) -> None:
-        self.setup, self.space = setup, space.prepare(len(setup.labels))
+        self.setup, self.space = setup, space.over(setup.labels)
         owner, features = modelled(policy), setup.features
         model: Any = owner and owner.model
         per_arm = features and features.per_arm
@@ -81,6 +82,8 @@ class Deployment:
         with jax.enable_x64(True):
             start = fitting.started(policy.prepare(problem), threefry.key_words(setup.seed, 0))
         self.binding: Binding | None = None
+        models = [leaf for leaf in jax.tree.leaves(policy) if isinstance(leaf, Model)]
+        self.bindings = [model.binding(problem) for model in models]
         self.support = problem.required[-1] if problem.required else Support()
         self.sites: tuple[str, ...] = ("reward",)
         if owner is not None:
@@ -105,6 +108,25 @@ class Deployment:
         """What a state's arrays mean. Another release may arrange them differently."""
         paths = jax.tree.leaves_with_path(self.policy(self.start))
         return " ".join([version("bayesbandit"), *(jax.tree_util.keystr(p) for p, _ in paths)])
+
+    @cached_property
+    def reads_features(self) -> bool:
+        """Whether its choices depend on a visitor's features."""
+        if (features := self.setup.features) is None:
+            return False
+        arms, per_arm = self.space.arms, bool(features.per_arm)
+        x = lanes.Lanes(np.zeros((*(arms,) * per_arm, *features.shape, 2)))
+        kernel = self._kernels.probs if is_single(self.space) else self._kernels.act
+        arguments = (
+            self.start.arrays,
+            self._clock(self.start, 0),
+            per_arm,
+            np.ones(arms, bool),
+            x,
+            None,
+        )
+        with jax.enable_x64(True):
+            return lanes.is_lanes(jax.eval_shape(lambda: inspect.unwrap(kernel)(*arguments)))
 
     def policy(self, state: State) -> Policy:
         return jax.tree.unflatten(self._structure, jax.device_get(state.arrays))[0]

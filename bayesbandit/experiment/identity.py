@@ -5,8 +5,9 @@ and a changed constant does.
 """
 
 import dataclasses
+import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,19 +23,20 @@ from bayesbandit.tracing.program import log_density, plausible
 
 _SPREADS = np.geomspace(0.05, 8, 16)
 _REWARDS = (-2.3, 0.0, 0.4, 1.0, 3.0, 57.0)
+_FEATURE_ROWS, _LARGEST_INDEX = 128, 1000
 
 
-def identity(parts: Mapping[str, Any], binding: Binding | None) -> dict[str, Any]:
-    """Text, or a list of numbers, for each setting of the named `parts` and for the model."""
+def identity(parts: Mapping[str, Any], bindings: Sequence[Binding]) -> dict[str, Any]:
+    """Text, or a list of numbers, for each setting of the named `parts` and for their models."""
     found = dict(pair for name, part in parts.items() for pair in _settings(name, part))
-    if binding is None:
-        return found
-    supports = binding.checked.supports
-    rewards = {site: _possible(support) for site, support in supports.items()}
-    with jax.enable_x64(True):
-        probed = jax.device_get(_probe(binding.program, rewards))
-    found["the model's sites"] = str(sorted(probed))
-    return found | {f"the model's {name}": np.nan_to_num(v).tolist() for name, v in probed.items()}
+    for number, binding in enumerate(bindings, 1):
+        model = "the model's" if number == 1 else f"model {number}'s"
+        rewards = {site: _possible(support) for site, support in binding.checked.supports.items()}
+        with jax.enable_x64(True):
+            probed = jax.device_get(_probe(binding.program, rewards))
+        found[f"{model} sites"] = str(sorted(probed))
+        found |= {f"{model} {name}": values.tolist() for name, values in probed.items()}
+    return found
 
 
 def difference(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str | None:
@@ -57,9 +59,7 @@ def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, type(value).__name__
         for field in dataclasses.fields(value):
             if field.repr:
-                yield from _settings(
-                    f"{type(value).__name__}.{field.name}", getattr(value, field.name)
-                )
+                yield from _settings(f"{name}.{field.name}", getattr(value, field.name))
     elif (named := checks.by_label(value)) is not None:
         yield name, str(sorted(map(str, named)))
         for label, entry in named.items():
@@ -100,10 +100,19 @@ def _wave(shape: tuple[int, ...], phase: Any) -> jax.Array:
 
 @lanes.jit
 def _probe(program: Program, rewards: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    arm = jnp.repeat(jnp.arange(program.arms, dtype="int32"), len(_REWARDS))
-    reward = {site: jnp.tile(values, program.arms) for site, values in rewards.items()}
-    x = None if program.x_shape is None else _wave((arm.size, *program.x_shape), 0.3)
-    x = x > 0 if x is not None and program.indexes_by_x else x
+    copies = 1 if program.x_shape is None else -(-_FEATURE_ROWS // program.arms)
+    arm = jnp.repeat(jnp.arange(program.arms, dtype="int32"), copies * len(_REWARDS))
+    reward = {site: jnp.resize(values, arm.shape) for site, values in rewards.items()}
+
+    def features(number: jax.Array) -> jax.Array | None:
+        """Values of every size, so that thresholds and tables are reached."""
+        if program.x_shape is None:
+            return None
+        shape = (arm.size, *program.x_shape)
+        spread = (jnp.arange(math.prod(shape)).reshape(shape) * 0.618034 + number * 0.001) % 1
+        if program.indexes_by_x:
+            return jnp.floor(_LARGEST_INDEX**spread) - 1
+        return jnp.sign(_wave(shape, 0.3)) * 10 ** (8 * spread - 2)
 
     def at(number: jax.Array) -> dict[str, jax.Array]:
         def value_of(site: dict[str, Any]) -> Any:
@@ -115,9 +124,12 @@ def _probe(program: Program, rewards: dict[str, jax.Array]) -> dict[str, jax.Arr
                 site, lambda shape: jnp.asarray(_SPREADS)[number] * _wave(shape, phase)
             )
 
-        sites = program.run(value_of, arm, x, reward)
+        sites = program.run(value_of, arm, features(number), reward)
         terms = {f"site {n!r}": log_density(s) for n, s in sites.items() if s["type"] == "sample"}
         terms["expected reward"] = program.row_means(sites)
-        return {name: _digest(jnp.where(jnp.isfinite(v), v, 0)) for name, v in terms.items()}
+        return {
+            name: _digest(jnp.where(jnp.isfinite(v), jnp.arcsinh(v), 0))
+            for name, v in terms.items()
+        }
 
     return jax.lax.map(at, jnp.arange(_SPREADS.size))

@@ -1,5 +1,6 @@
 """What users pass to an experiment, checked and made into arrays."""
 
+import contextlib
 import datetime
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -79,9 +80,26 @@ def pending_ids(ids: Any, ledger: Ledger) -> np.ndarray:
 
 def seconds(name: str, span: Any) -> float:
     """A length of time, such as "36h"."""
-    if not isinstance(span, str | datetime.timedelta | np.timedelta64) or str(span).isdigit():
-        raise TypeError(f"{name} must have a unit, such as '36h' or '7D', but it is {span!r}.")
-    return checks.number(name, pd.Timedelta(span).total_seconds(), least=0)
+    if isinstance(span, str | datetime.timedelta | np.timedelta64) and not str(span).isdigit():
+        with contextlib.suppress(ValueError):
+            return checks.number(name, pd.Timedelta(span).total_seconds(), least=0)
+    raise ValueError(
+        f"{name} must be a time with a unit, such as '36h' or '7D', but it is {span!r}."
+    )
+
+
+def visitors(x: Any, ledger: Ledger) -> int | None:
+    """The number of visitors in a table of features, or None if `x` describes one."""
+    known, arms = ledger.setup.features, ledger.setup.labels
+    if not hasattr(x, "columns") or len(x) == 1 or tables.is_by_arm(x, arms):
+        return None
+    per_arm = known and known.per_arm
+    if per_arm is None and len(x) == len(arms) and not checks.is_named(arms):
+        raise ValueError(
+            "x may have a row for each visitor or for each arm. Pass n=len(x) for visitors, and an "
+            "array for arms."
+        )
+    return None if per_arm else len(x)
 
 
 def available(given: Any, size: int, ledger: Ledger) -> np.ndarray:
@@ -190,7 +208,7 @@ def contexts(x: Any, size: int | None, ledger: Ledger) -> tuple[Any, Features | 
     each = " for each arm" if known and known.per_arm else ""
     raise ValueError(
         f"x must hold {wanted}{each}, once or for each of the n={count} choices, but its shape is "
-        f"{values.shape}. For one choice for each row, pass n=len(x)."
+        f"{values.shape}. choose(len(x), x) takes a row for each visitor."
     )
 
 

@@ -47,8 +47,7 @@ class Setup(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`details` is a `Setup` for "setup", an arm's position for "retire" and "restore", and for
-    "choose" whether some arms were withheld."""
+    """docs/storage.md lists the kinds, and their details."""
 
     kind: str
     time: float
@@ -83,7 +82,10 @@ class Ledger:
         self.calls: list[Call] = []
         self.setups: dict[int, Setup] = {}
         self.retired: set[int] = set()
+        self.names: set[str] = set()
         self.size = self.vector_count = 0
+        self.touched = 0
+        """No row before this one has changed since it was last set."""
         self._rows: np.ndarray = np.zeros(0)
         self._vectors = np.zeros((0, 0))
         self.setup: Setup
@@ -107,16 +109,27 @@ class Ledger:
     def rounds(self) -> int:
         return int(self._rows["round"][self.size - 1]) + 1 if self.size else 0
 
-    def rewarded(self, after: int = PENDING, before: float = np.inf) -> np.ndarray:
-        """The rows whose rewards came between two calls."""
-        calls = self.rows["rewarded"]
-        return self.rows[(calls > after) & (calls < before)]
+    def rewarded(self, after: int = PENDING, before: float = np.inf, first: int = 0) -> np.ndarray:
+        """The rows whose rewards came between two calls, from row `first` on."""
+        rows = self.rows[first:]
+        return rows[(rows["rewarded"] > after) & (rows["rewarded"] < before)]
 
     def pending(self) -> np.ndarray:
         return self.rows[self.rows["rewarded"] == PENDING]
 
     def times(self, calls: np.ndarray) -> np.ndarray:
         return np.array([call.time for call in self.calls])[calls - 1]
+
+    def add(self, entries: list[Entry], calls: int, vectors: int) -> None:
+        """Add entries after that many calls and vectors. Doing so again changes nothing."""
+        del self.calls[calls:]
+        self.vector_count = vectors
+        for call, rows, probs in entries:
+            self.add_call(call)
+            if probs is not None:
+                self.add_vectors(probs)
+            if rows is not None and len(rows):
+                self.put_rows(rows)
 
     def add_call(self, call: Call) -> None:
         if call.kind == "setup":
@@ -126,6 +139,8 @@ class Ledger:
             self.retired.add(call.details)
         elif call.kind == "restore":
             self.retired.discard(call.details)
+        elif call.kind in ("update", "totals") and call.details is not None:
+            self.names.add(call.details)
         if call.kind in ("setup", "retire", "restore"):
             self.active = ~np.isin(np.arange(len(self.setup.labels)), list(self.retired))
         self.calls.append(call)
@@ -142,7 +157,7 @@ class Ledger:
         end = max(self.size, int(rows["id"][-1]) + 1)
         self._rows = _with_room(self._rows, end)
         self._rows[rows["id"]] = rows
-        self.size = end
+        self.size, self.touched = end, min(self.touched, int(rows["id"][0]))
 
     def _arrange(self, setup: Setup) -> None:
         if not self.size:

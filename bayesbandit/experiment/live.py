@@ -12,6 +12,7 @@ import pandas as pd
 from bayesbandit import checks, tables
 from bayesbandit.analysis import StopRule
 from bayesbandit.core import Policy, Space
+from bayesbandit.envs.stationary import checked_space
 from bayesbandit.experiment import inputs, records
 from bayesbandit.experiment.deployment import is_single, modelled
 from bayesbandit.experiment.drawing import Drawer
@@ -21,7 +22,7 @@ from bayesbandit.experiment.report import Report
 from bayesbandit.experiment.stopping import Recommendation, recommend
 from bayesbandit.models import Model, Posterior, fitting, observations
 from bayesbandit.policies import WithPropensities
-from bayesbandit.spaces import Minimax, TopK
+from bayesbandit.spaces import Minimax, Product, Seats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -77,11 +78,12 @@ class Experiment:
         space: Space | None = None,
         refit: bool = False,
     ) -> None:
-        if not isinstance(space, Space | None) or isinstance(space, Minimax):
-            raise TypeError(f"space must be a Space, such as spaces.TopK(2), but it is {space!r}.")
-        space = TopK(1) if space is None else space
+        if isinstance(space := checked_space(space), Minimax | Seats | Product):
+            raise TypeError(f"An experiment cannot use {space!r}. For architectures, use Search.")
         policy = _deployable(policy, space)
         arms = _own_labels(policy) if arms is None else arms
+        if arms is None or (space.labels and not checks.is_named(checks.labels(arms))):
+            arms = space.labels
         if arms is None:
             raise ValueError(
                 "arms is needed, as the policy does not fix them. Give a list or count."
@@ -117,9 +119,14 @@ class Experiment:
 
         Returns
         -------
-        A DataFrame of `id`, `arm` and `propensity`, or without `n`, one `Choice`.
+        A DataFrame of `id`, `arm` and `propensity`, or without `n` or a table of visitors, one
+        `Choice`.
         """
-        size = None if n is None else checks.count("n", n, least=0, most=10**9)
+        size = (
+            inputs.visitors(x, self._recorder.ledger)
+            if n is None
+            else checks.count("n", n, 0, 10**9)
+        )
         count = 1 if size is None else size
         if count == 0:
             return records.choices(np.zeros(0, self._recorder.ledger.rows.dtype), (), None)
@@ -130,7 +137,10 @@ class Experiment:
             rows, vectors = self._drawer.draw(standing, ledger, count, mask, features)
             rows["call"] = self._recorder.next_call(standing)
             withheld = available is not None and bool((mask != ledger.active).any())
-            call = Call("choose", time.time(), withheld or None)
+            reason = (
+                "available" if withheld else "x" if standing.deployment.reads_features else None
+            )
+            call = Call("choose", time.time(), reason)
             self._recorder.commit(standing, Entry(call, rows, vectors))
         labels, single = standing.setup.labels, is_single(standing.deployment.space)
         if size is not None:
@@ -166,10 +176,10 @@ class Experiment:
             given = ids.id if isinstance(ids, Choice) else ids
             given = given["id"] if hasattr(given, "columns") else given
             found = inputs.pending_ids(given, ledger)
-            if getattr(getattr(rewards, "index", None), "name", None) == "id":
-                tables.check_order({"ids": pd.Series(0, found), "rewards": rewards})
-            else:
-                tables.check_order({"ids": given, "rewards": rewards})
+            tables.check_order({"ids": given, "rewards": rewards})
+            tables.check_keys(
+                "id", given if isinstance(given, pd.Series) else found, "rewards", rewards
+            )
             self._reward("observe", ledger.rows[found], rewards)
         self._warn()
 
@@ -187,8 +197,11 @@ class Experiment:
         before
             Close only choices with a lower id than this.
         """
-        if not (inputs.is_scalar(reward) or isinstance(reward, Mapping)):
-            raise TypeError(f"reward must be one value, but it is {checks.brief(reward)}.")
+        if isinstance(reward, str) or not (inputs.is_scalar(reward) or isinstance(reward, Mapping)):
+            raise TypeError(
+                f"reward must be one number, but it is {checks.brief(reward)}. Give a time limit "
+                "as older_than=."
+            )
         with self._recorder.call() as ledger:
             rows = ledger.pending()
             if older_than is not None:
@@ -216,6 +229,7 @@ class Experiment:
         count: Any = None,
         mean: Any = None,
         variance: Any = None,
+        name: str | None = None,
     ) -> None:
         """Learn from rows that this experiment did not choose, or from their totals.
 
@@ -228,15 +242,22 @@ class Experiment:
         count, mean, variance
             Totals of other rewards. `variance` is the sample variance, as pandas gives it, and may
             be left out where the model does not estimate the noise.
+        name
+            A name for these rows, such as their date. It is refused if given again, so that running
+            a cell twice cannot count them twice.
         """
         named = {"trials": trials, "successes": successes, "count": count, "mean": mean}
         named |= {"variance": variance, "rewards": rewards}
-        given = {name: values for name, values in named.items() if values is not None}
-        with self._recorder.call():
+        given = {kind: values for kind, values in named.items() if values is not None}
+        with self._recorder.call() as ledger:
+            if name is not None and (name := str(name)) in ledger.names:
+                raise ValueError(
+                    f"The rows named {name!r} are already recorded. Nothing was added."
+                )
             tables.check_order({"arms": arms, "x": x, **given})
             rows, standing = records.history(self._recorder, arms, given, x)
             if len(rows):
-                call = Call("update" if rewards is not None else "totals", time.time())
+                call = Call("update" if rewards is not None else "totals", time.time(), name)
                 self._recorder.commit(self._recorder.learned(standing, rows), Entry(call, rows))
         self._warn()
 
@@ -256,7 +277,8 @@ class Experiment:
             if (position := ledger.positions.get(label)) is not None:
                 if position not in ledger.retired or model is not None or prior is not None:
                     raise ValueError(
-                        f"{label!r} is already an arm. To change its prior, use refit."
+                        f"{label!r} is already an arm. refit changes its prior, and add_arm "
+                        "without settings brings it back if it is retired."
                     )
                 self._note("restore", position)
                 return
@@ -284,7 +306,8 @@ class Experiment:
     def refit(self, model: Model | Policy) -> None:
         """Switch to another model or policy, and fit it to the history.
 
-        If its model has further arms after the present ones, they are added.
+        It replaces every arm's prior. If its model has further arms after the present ones, they
+        are added.
         """
         with self._recorder.call():
             self._switch(model, None)
@@ -299,13 +322,18 @@ class Experiment:
         Parameters
         ----------
         x
-            The features at which to compare the arms. The default is their mean so far.
+            The features at which to compare the arms. The default averages over the visitors so
+            far.
         """
         with self._recorder.call(write=False):
             return self._looking(x).summary(x, level, control)
 
     def recommend(
-        self, rule: StopRule | None = None, *, max_loss: float | None = None
+        self,
+        rule: StopRule | None = None,
+        *,
+        max_loss: float | None = None,
+        context_free: bool | None = None,
     ) -> Recommendation:
         """Whether to stop, and for which arm. Looking often is safe.
 
@@ -315,9 +343,11 @@ class Experiment:
             The default is `StopRule()`, which names a wrong arm in at most 5% of experiments.
         max_loss
             Stop instead once an arm's posterior expected loss is at most this.
+        context_free
+            True vouches that `x` and `available` say nothing about a visitor's rewards.
         """
         with self._recorder.call(write=False):
-            return recommend(self._looking(None), rule, max_loss)
+            return recommend(self._looking(None), rule, max_loss, context_free)
 
     def pending(self) -> pd.DataFrame:
         """The choices that have no reward yet: their `id`, `arm`, `propensity` and `time`."""
@@ -385,9 +415,12 @@ class Experiment:
         return tables.as_html("<br>".join(map(html.escape, lines)), table)
 
     def _display(self) -> tuple[list[str], pd.DataFrame]:
-        with self._recorder.call(write=False):
-            file, report = self._recorder.file, self._looking(None)
-            return report.display(str(file.path) if file else "memory")
+        try:
+            with self._recorder.call(write=False):
+                file, report = self._recorder.file, self._looking(None)
+                return report.display(str(file.path) if file else "memory")
+        except (ValueError, OSError) as error:
+            return [f"Experiment: {error}"], pd.DataFrame()
 
     def _contexts(self, x: Any, size: int | None) -> tuple[Any, Standing]:
         values, features = inputs.contexts(x, size, self._recorder.ledger)
@@ -395,6 +428,10 @@ class Experiment:
 
     def _reward(self, kind: str, rows: np.ndarray, rewards: Any) -> None:
         recorder, standing = self._recorder, self._recorder.standing
+        if isinstance(rewards, Mapping) and rewards.keys() < set(standing.setup.sites):
+            rewards = dict.fromkeys(standing.setup.sites, np.nan) | dict(
+                rewards
+            )  # a mask may hide them
         given = observations.by_site(standing.setup.sites, rewards)
         given = {site: inputs.repeated(values, len(rows)) for site, values in given.items()}
         tables.check_lengths({"ids": rows, **given})
@@ -429,7 +466,12 @@ class Experiment:
     def _looking(self, x: Any) -> Report:
         recorder, calls = self._recorder, len(self._recorder.ledger.calls)
         if recorder.standing.deployment is None and x is not None:
-            return Report(recorder.ledger, self._contexts(x, None)[1])
+            return Report(
+                recorder.ledger, self._contexts(x, inputs.visitors(x, recorder.ledger))[1]
+            )
+        owner: Any = modelled(recorder.standing.policy)
+        if recorder.standing.deployment is None and owner and not owner.model.takes_features:
+            return Report(recorder.ledger, recorder.standing_for(None, None))
         if self._report is None or self._report[0] != calls:
             self._report = calls, Report(recorder.ledger, recorder.standing)
         return self._report[1]

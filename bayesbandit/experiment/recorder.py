@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from bayesbandit import checks, tables
-from bayesbandit.core import Policy, Space
+from bayesbandit.core import Policy, Space, Support
 from bayesbandit.experiment import identity
 from bayesbandit.experiment.deployment import Deployment, State, modelled
 from bayesbandit.experiment.ledger import Call, Entry, Features, Ledger, Setup
@@ -55,6 +55,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._transaction: Transaction | None = None
         self._learned, self._unsaved = 0, 0.0
+        self._trial: tuple[Any, Any] = None, None  # for features that no call has recorded yet
         # A mistake in the arguments should not leave a file behind.
         is_new = self.file is None or not self.file.path.exists()
         fresh = self.refitted(policy, setup) if is_new else None
@@ -91,8 +92,10 @@ class Recorder:
         """The standing for a call with features `x`: a new one, if their form is news."""
         standing = self.standing
         if standing.deployment is None or features != standing.setup.features:
-            setup = standing.setup._replace(features=features)
-            standing = self.refitted(standing.policy, setup, used=True)
+            if self._trial[0] != (wanted := (len(self.ledger.calls), features)):
+                setup = standing.setup._replace(features=features)
+                self._trial = wanted, self.refitted(standing.policy, setup, used=True)
+            standing = self._trial[1]
         binding = standing.deployment.binding
         if features and binding and binding.program.indexes_by_x and x.size:
             flat = x.reshape(-1, *features.shape)
@@ -115,21 +118,26 @@ class Recorder:
             [Entry(Call("setup", time.time(), standing.setup))] if self._is_new(standing) else []
         )
         entries += [entry] if entry else []
-        last = len(self.ledger.calls) + len(entries)
-        if self._transaction is not None:
-            due = self._unsaved > _CHECKPOINT_SECONDS and standing.deployment is not None
-            checkpoint = _checkpoint(last, standing) if due else None
-            self._transaction.commit(self.ledger, entries, checkpoint)
-            self._unsaved *= not due
-        for call, rows, vectors in entries:
-            self.ledger.add_call(call)
-            if vectors is not None:
-                self.ledger.add_vectors(vectors)
-            if rows is not None and len(rows):
-                self.ledger.put_rows(rows)
-        self.standing, self._learned = standing, last
-        if self._transaction is not None:
-            self._transaction.acknowledge()
+        ledger, transaction = self.ledger, self._transaction
+        calls, vectors = len(ledger.calls), ledger.vector_count
+
+        def keep() -> None:
+            ledger.add(entries, calls, vectors)
+            self.standing, self._learned, ledger.touched = standing, len(ledger.calls), ledger.size
+            if transaction is not None:
+                transaction.acknowledge()
+
+        try:
+            if transaction is not None:
+                due = self._unsaved > _CHECKPOINT_SECONDS and standing.deployment is not None
+                checkpoint = _checkpoint(calls + len(entries), standing) if due else None
+                transaction.commit(ledger, entries, checkpoint)
+                self._unsaved *= not due
+            keep()
+        except KeyboardInterrupt:  # a call is kept whole or not at all
+            if transaction is None or not transaction.connection.in_transaction:
+                keep()
+            raise
 
     def _is_new(self, standing: Standing) -> bool:
         return not self.ledger.calls or standing.setup is not self.ledger.setup
@@ -155,9 +163,9 @@ class Recorder:
             deployment = Deployment(policy, self.space, setup)
             setup = setup._replace(sites=deployment.sites)
         if self.file is not None:
-            parts = {"the policy": policy, "the space": self.space}
+            parts = {"policy": policy, "space": self.space}
             setup = setup._replace(
-                identity=identity.identity(parts, deployment and deployment.binding)
+                identity=identity.identity(parts, deployment.bindings if deployment else [])
             )
         return Standing(policy, setup, deployment, deployment and deployment.start)
 
@@ -173,28 +181,44 @@ class Recorder:
                 f"{checks.brief(list(given.labels))}. Open it with those, and then use add_arm or "
                 "remove_arm. For a new experiment, use another path."
             )
+        setup = stored._replace(horizon=given.horizon)
         try:
-            if given.horizon != stored.horizon:
-                raise _Mismatch(f"horizon was {stored.horizon}, and is now {given.horizon}")
             if not is_earlier:
                 raise _Mismatch("it had fewer arms")
-            self._resume()
+            if refit:
+                policy = self._recognised(policy).policy
+            elif given.horizon != stored.horizon:
+                raise _Mismatch(f"horizon was {stored.horizon}, and is now {given.horizon}")
+            else:
+                self._resume()
         except _Mismatch as difference:
             if not refit:
                 raise ValueError(
                     f"{where} was last run with another policy: {difference}. Open it with that "
                     "one, or pass refit=True to switch to this one and refit the history."
                 ) from None
-            setup = stored._replace(horizon=given.horizon)
-            setup = setup if is_earlier else setup._replace(labels=given.labels, priors=())
-            self.commit(self.refitted(grown(policy, setup), setup))
+            setup = setup._replace(labels=stored.labels if is_earlier else given.labels, priors=())
+        if refit:
+            self.commit(self.refitted(policy, setup))
+
+    def _recognised(self, policy: Policy) -> Standing:
+        """The standing before any rows, if this is the policy that the ledger was last run with."""
+        setup = self.ledger.setup
+        try:
+            policy = grown(policy, setup)
+        except ValueError:
+            raise _Mismatch(f"its model had all {len(setup.labels)} arms") from None
+        standing = self._deployed(policy, setup, used=False)
+        if found := identity.difference(setup.identity or {}, standing.setup.identity or {}):
+            raise _Mismatch(found)
+        return standing._replace(setup=setup)
 
     def _catch_up(self) -> None:
         try:
             self._resume()
         except _Mismatch as difference:
             raise ValueError(
-                f"Another process has switched this experiment's policy: here {difference}. Open "
+                f"This experiment's policy was switched elsewhere: here {difference}. Open "
                 "it again with the new policy."
             ) from None
 
@@ -203,16 +227,7 @@ class Recorder:
         ledger, standing, done = self.ledger, self.standing, self._learned
         since = max(ledger.setups)
         if is_restart := done < since:
-            try:
-                policy = grown(standing.policy, ledger.setup)
-            except ValueError:
-                raise _Mismatch(f"its model had all {len(ledger.setup.labels)} arms") from None
-            standing = self._deployed(policy, ledger.setup, used=False)
-            if found := identity.difference(
-                ledger.setup.identity or {}, standing.setup.identity or {}
-            ):
-                raise _Mismatch(found)
-            standing, done = standing._replace(setup=ledger.setup), since
+            standing, done = self._recognised(standing.policy), since
         if standing.deployment is not None:
             saved = self._transaction and self._transaction.checkpoint(done - is_restart)
             if saved and saved.layout == standing.deployment.layout:
@@ -223,31 +238,33 @@ class Recorder:
                 # After an upgrade, one fit takes the place of repeating every call.
                 done = saved.call if saved else done
                 standing = self.learned(standing, ledger.rewarded(before=done + 1))
-            rows = ledger.rewarded(after=done)
+            rows = ledger.rewarded(after=done, first=0 if is_restart else ledger.touched)
             rows = rows[rows["rewarded"].argsort(kind="stable")]
             for piece in np.split(rows, np.flatnonzero(np.diff(rows["rewarded"])) + 1):
                 standing = self.learned(standing, piece)
-        self.standing, self._learned = standing, len(ledger.calls)
+        self.standing, self._learned, ledger.touched = standing, len(ledger.calls), ledger.size
 
 
 class _Mismatch(Exception):
     """The stored policy is not the one given."""
 
 
-def _checkpoint(call: int, standing: Standing) -> Checkpoint:
+def _checkpoint(call: int, standing: Standing) -> Checkpoint | None:
     arrays, *counts = standing.state
-    return Checkpoint(
-        call, standing.deployment.layout, [np.array(counts), *map(np.asarray, arrays)]
-    )
+    if any(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) for array in arrays):
+        return None  # NumPy cannot hold them
+    arrays = [np.array(counts), *map(np.asarray, arrays)]
+    return Checkpoint(call, standing.deployment.layout, arrays)
 
 
 def _check_rewards(deployment: Deployment, rows: np.ndarray) -> None:
     """Refuse a policy that cannot take the rewards so far."""
-    single = rows[rows["variance"] == 0]
+    single, support = rows[rows["variance"] == 0], deployment.support
     try:
-        read_rewards(
-            deployment, single, dict(zip(deployment.sites, single["reward"].T, strict=True))
-        )
+        parts = dict(zip(deployment.sites, single["reward"].T, strict=True))
+        read_rewards(deployment, single, parts)
+        means = rows["reward"][rows["variance"] != 0, 0]
+        tables.numbers("the mean of totals", means, Support(support.low, support.high))
     except ValueError as error:
         raise ValueError(f"The new policy cannot take the rewards so far: {error}") from None
 

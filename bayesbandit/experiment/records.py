@@ -29,7 +29,9 @@ def history(
     if is_one:
         columns = [c for v in given.values() for c in (v.values() if isinstance(v, dict) else [v])]
         arms = [arms] * max((len(c) for c in columns if not inputs.is_scalar(c)), default=1)
-    arm = tables.arm_indices(arms, ledger.setup.labels)
+    arm = tables.arm_indices(arms, ledger.setup.labels, positions=False)
+    for name, values in (given | {"x": x}).items():
+        tables.check_keys("arm", arms, name, values, ledger.positions)
     x, features = inputs.pulled_features(x, arm.size, ledger)
     standing = recorder.standing_for(features, x)
     deployment, slots = standing.deployment, standing.deployment.space.slots
@@ -77,14 +79,9 @@ def totals(ledger: Ledger) -> pd.DataFrame:
     return logs.with_features(columns, features and rows["x"], features and features.names)
 
 
-def is_context_free(ledger: Ledger, standing: Standing) -> bool | None:
-    """Whether no probability depended on the visitor, or None if only the log can show it."""
-    if any(call.kind == "choose" and call.details for call in ledger.calls):
-        return False
-    binding = standing.deployment and standing.deployment.binding
-    if ledger.setup.features is None:
-        return True
-    return False if binding and binding.program.x_shape is not None else None
+def dependence(ledger: Ledger) -> set[str]:
+    """What of the visitor any choice depended on: "x", "available", both or neither."""
+    return {call.details for call in ledger.calls if call.kind == "choose" and call.details}
 
 
 def log(
@@ -123,9 +120,15 @@ def log(
     columns["batch"] = pd.factorize(2 * changes[rows["call"] - 1] - is_history)[0]
     if standing.deployment and standing.deployment.space.slots > 1:
         columns["round"] = rows["round"]
+    reasons = dependence(ledger)
+    if "available" in reasons:  # a column, so that it survives saving
+        withheld = np.array(
+            [call.kind == "choose" and call.details == "available" for call in ledger.calls]
+        )
+        columns[logs.WITHHELD] = withheld[rows["call"] - 1]
     features = setup.features
     table = logs.with_features(columns, features and rows["x"], features and features.names)
-    table.attrs["context_free"] = is_context_free(ledger, standing)
+    table.attrs["context_free"] = not reasons
     return table
 
 

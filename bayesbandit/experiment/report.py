@@ -10,7 +10,7 @@ import pandas as pd
 
 from bayesbandit import checks, tables, threefry
 from bayesbandit.analysis import AnalysisWarning
-from bayesbandit.core import Belief, Policy
+from bayesbandit.core import Belief, Joint, Policy
 from bayesbandit.experiment.deployment import Deployment, State, modelled
 from bayesbandit.experiment.ledger import Ledger
 from bayesbandit.experiment.recorder import Standing
@@ -23,7 +23,7 @@ from bayesbandit.models import (
     fitting,
     observations,
 )
-from bayesbandit.models.summary import summary
+from bayesbandit.models.summary import summarise
 from bayesbandit.policies import BeliefPolicy, Discounted, Greedy
 from bayesbandit.spaces import TopK
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _STAGES = 40
-_SUSPECT_RUN = 20  # rewards of 1, with none of 0, after which the zeros look unreported
+_SUSPECT_RUN = 20  # rewards, with none of 0, after which the zeros look unreported
 
 
 class Report:
@@ -51,45 +51,46 @@ class Report:
     @property
     def lacks_zeros(self) -> bool:
         """Whether it looks as if only conversions have been reported."""
-        rewards = self.rows["reward"][self.rows["rewarded"] > self.rows["call"], 0]
-        is_long = min(rewards.size, len(self.waiting)) >= _SUSPECT_RUN
-        return is_long and bool((rewards == 1).all())
+        is_open = np.isin(self.rows["call"], self.waiting["call"])
+        recent, settled = self.rows["reward"][is_open, 0], self.rows["reward"][~is_open, 0]
+        if min(recent.size, len(self.waiting)) < _SUSPECT_RUN or not recent.all():
+            return False
+        # Unless the settled rows show that zeros are rare, they have gone unreported.
+        zeros = (
+            np.average(settled == 0, weights=self.rows["count"][~is_open]) if settled.size else 0
+        )
+        return bool(
+            zeros * recent.size > _SUSPECT_RUN / 2 or (not settled.size and (recent == 1).all())
+        )
 
     def summary(self, x: Any, level: float, control: Any = None) -> pd.DataFrame:
         if self.lacks_zeros:
             warnings.warn(
-                f"Every reward so far is 1, and {len(self.waiting):,} choices are pending. If no "
-                "reward means 0, call close_pending(), or the posterior is far too high.",
+                f"{len(self.waiting):,} choices are pending, and none made with them has had a 0. "
+                "If no reward means 0, call close_pending(), or the posterior is far too high.",
                 AnalysisWarning,
                 3,
             )
-        return self.table(x, level, control)
+        return self.summarised(x, level, control)[0]
 
-    def table(self, x: Any, level: float, control: Any = None) -> pd.DataFrame:
+    def summarised(self, x: Any, level: float, control: Any = None) -> tuple[pd.DataFrame, Joint]:
         deployment, state = self._fitted
         belief, active = _belief(deployment, state), self.ledger.active
-        held = fitting.particles(belief)
-        if held is not None and held.engine.refit_every is not None:  # its draws may be stale
+        if any(
+            held.engine.refit_every for held in fitting.particles(belief)
+        ):  # its draws are stale
             with jax.enable_x64(True):
                 belief = fitting.settled(belief, self._keys)[0]
-        table = summary(
-            belief,
-            self._keys(2, 0),
-            self._context(x),
-            self.labels,
-            level,
-            control=control,
-            available=active,
-        )
+        arguments = belief, deployment.binding, self._keys(2, 0), self._context(x), level
+        table, joint = summarise(*arguments, control=control, available=active)
         table.insert(0, "n", self.counts)
         table.insert(7, "pending", self.pending)
-        return table if active.all() else table.assign(retired=~active)
+        return table if active.all() else table.assign(retired=~active), joint
 
     @cached_property
     def posterior(self) -> Posterior:
         deployment, state = self._fitted
         binding, rows, features = deployment.binding, self.rows, self.standing.setup.features
-        assert binding is not None
         data = None
         # Totals and discounted rows are not observations that ArviZ could check one by one.
         if len(rows) and not (rows["span"].any() or deployment.is_discounted):
@@ -107,25 +108,30 @@ class Report:
         )
 
     def history(self, x: Any, level: float) -> pd.DataFrame:
-        """Summaries as the rewards came in, indexed by their number and the arm."""
-        deployment, context = self._fitted[0], self._context(x)
-        rows = self.rows[self.rows["rewarded"].argsort(kind="stable")]
+        """Summaries after more and more of the rows, indexed by their number and the arm.
+
+        Rows are taken in the order of their choices, as those whose rewards come first may differ.
+        """
+        deployment, context, rows = self._fitted[0], self._context(x), self.rows
         seen = rows["count"].cumsum()
         # A day's totals are one step, as its successes and failures are separate rows.
-        ends = np.flatnonzero((rows["span"] == 0) | (np.diff(rows["rewarded"], append=-1) != 0))
+        ends = np.flatnonzero((rows["span"] == 0) | (np.diff(rows["call"], append=-1) != 0))
         wanted = np.arange(1, _STAGES + 1) / _STAGES * seen[-1]
         ends = np.unique(ends[np.minimum(seen[ends].searchsorted(wanted), ends.size - 1)]) + 1
-        state, stages = deployment.start, {}
+        state, stages, is_pulled = deployment.start, {}, np.zeros(len(self.labels), bool)
         for end, piece in zip(ends, np.split(rows, ends[:-1]), strict=True):
             state = deployment.learn(state, piece, self.ledger.vectors)[0]
-            stages[seen[end - 1]] = summary(
+            arguments = (
                 _belief(deployment, state),
+                deployment.binding,
                 self._keys(2, 0),
                 context,
-                self.labels,
                 level,
-                rough=True,
             )
+            stages[seen[end - 1]] = table = summarise(*arguments, rough=True)[0]
+            is_pulled[piece["arm"]] = True
+            table.loc[~is_pulled, ["mean", "lower", "upper"]] = np.nan
+            table.index = self._shown
         return pd.concat(stages, names=["rewards"])
 
     def allocation(self) -> pd.DataFrame:
@@ -139,9 +145,7 @@ class Report:
         )
         ends = pd.Series(rows["round"] + 1).groupby(stretch).max()
         counts = counts[ends.index]
-        return pd.DataFrame(
-            counts / counts.sum(1, keepdims=True), ends, tables.arm_index(self.labels)
-        )
+        return pd.DataFrame(counts / counts.sum(1, keepdims=True), ends, self._shown)
 
     def plot(self, what: str, x: Any, level: float, ax: "Axes | None") -> "Axes":
         from bayesbandit import plots
@@ -149,8 +153,8 @@ class Report:
         if what not in (kinds := ("posterior", "allocation", "history")):
             raise ValueError(f"what is {what!r}. {checks.suggestion(what, kinds)}")
         if what == "posterior":
-            draws = self.posterior.expected_rewards(self._context(x))
-            return plots.posteriors(draws, self.summary(x, level), level, ax)
+            table, joint = self.summarised(x, level)
+            return plots.posteriors(table.set_axis(self._shown), joint, level, ax)
         if not (self.ledger.size if what == "allocation" else len(self.rows)):
             raise ValueError(f"There is no {what} to plot yet. Record some choices and rewards.")
         if what == "allocation":
@@ -168,11 +172,18 @@ class Report:
         ):
             counts = {"n": self.counts, "pending": self.pending}
             return lines, pd.DataFrame(counts, tables.arm_index(self.labels))
-        lines += ["Only rewards of 1 so far: see close_pending()."] * self.lacks_zeros
-        return lines, self.table(None, 0.95)
+        lines += ["Zeros seem to be unreported: see close_pending()."] * self.lacks_zeros
+        return lines, self.summarised(None, 0.95)[0]
+
+    @property
+    def _shown(self) -> pd.Index:
+        pairs = zip(self.labels, self.ledger.active, strict=True)
+        return tables.arm_index(
+            label if active else f"{label} (retired)" for label, active in pairs
+        )
 
     @cached_property
-    def _fitted(self) -> tuple[Deployment, State]:
+    def _fitted(self) -> tuple[Any, State]:
         """The policy's own model, or else a standard one, with its state."""
         policy, setup, deployment, state = self.standing
         if modelled(policy) is not None:
@@ -203,12 +214,13 @@ class Report:
 
     def _context(self, x: Any) -> Any:
         binding, features = self._fitted[0].binding, self.standing.setup.features
-        assert binding is not None
         rows = self.ledger.rows
         if x is None and features and binding.program.x_shape is not None and len(rows):
-            if binding.program.indexes_by_x or features.per_arm:
-                raise ValueError("These features have no meaningful mean. Pass x=.")
-            x = np.average(rows["x"], axis=0, weights=np.maximum(rows["count"], 1))
+            if features.per_arm:
+                raise ValueError(
+                    "The arms have features of their own. Pass x=, with a row for each."
+                )
+            return observations.Population(rows["x"], np.maximum(rows["count"], 1))
         return observations.read_context(binding, x, features and features.names)
 
 

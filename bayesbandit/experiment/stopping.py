@@ -7,7 +7,6 @@ import numpy as np
 
 from bayesbandit import checks
 from bayesbandit.analysis import StopRule
-from bayesbandit.analysis import log as logs
 from bayesbandit.experiment import records
 from bayesbandit.experiment.report import Report
 
@@ -26,20 +25,44 @@ class Recommendation(NamedTuple):
         return f"{f'Stop, and choose {self.arm!r}' if self.stop else 'Continue'}: {self.reason}"
 
 
-def recommend(report: Report, rule: StopRule | None, max_loss: float | None) -> Recommendation:
+def recommend(
+    report: Report, rule: StopRule | None, max_loss: float | None, context_free: bool | None
+) -> Recommendation:
     if not isinstance(rule, StopRule | None):
         raise TypeError(f"rule must be a StopRule(...), but it is {checks.brief(rule)}.")
     if max_loss is not None and rule is not None:
         raise ValueError("Give rule or max_loss, and not both.")
-    if max_loss is not None:
-        return _by_loss(report, checks.number("max_loss", max_loss, above=0))
+    active = np.flatnonzero(report.ledger.active)
+    if active.size == 1:
+        return Recommendation(True, report.labels[active[0]], "it is the only arm left.")
     if not len(report.rows):
         return _go_on("there are no rewards yet.")
-    deployment, rule = report.standing.deployment, rule or StopRule()
-    if deployment.is_discounted or len(deployment.sites) > 1:
-        raise ValueError(
-            "A StopRule needs one reward a row, from arms that do not drift. Use max_loss=."
-        )
+    reasons = set() if context_free else records.dependence(report.ledger)
+    if max_loss is not None:
+        return _by_loss(report, checks.number("max_loss", max_loss, above=0), reasons)
+    rule = _fitting(rule or StopRule(), report)
+    # History may come from another time or other visitors, so it counts only if there is no other.
+    is_history = report.rows["call"] == report.rows["rewarded"]
+    has_choices = len(report.waiting) or not is_history.all()
+    rows = report.rows[~is_history] if has_choices else report.rows
+    lower, upper = (_weighted if reasons or context_free is False else _tallied)(report, rule, rows)
+    leader = int(rule.leader(lower[active], upper[active]))
+    left_out = " History and totals were left out." * (len(rows) < len(report.rows))
+    if leader < 0:
+        reason = f"no arm is yet shown to be best at the {rule.level:.4g} level."
+        return _go_on(reason + left_out + _late(report))
+    within = f"within {rule.margin:g} of the best" if rule.margin else "best"
+    reason = f"it is shown to be {within} at the {rule.level:.4g} level.{left_out}"
+    return Recommendation(True, report.labels[active[leader]], reason)
+
+
+def _fitting(rule: StopRule, report: Report) -> StopRule:
+    """The rule, with the bounds that the model implies."""
+    deployment = report.standing.deployment
+    if deployment.is_discounted:
+        raise ValueError("A StopRule assumes no drift, and this policy discounts. Use max_loss=.")
+    if len(deployment.sites) > 1:
+        raise ValueError("A StopRule needs rewards with one part. Use max_loss=.")
     low, high = deployment.support.low, deployment.support.high
     if rule.bounds is None and rule.scale is None and math.isfinite(high - low):
         rule = rule.replace(bounds=(low, high))
@@ -49,53 +72,58 @@ def recommend(report: Report, rule: StopRule | None, max_loss: float | None) -> 
             "StopRule(scale=the noise's sd), or stop on the posterior with max_loss=."
         )
     rule.covers(report.rows["reward"][:, 0])
-    lower, upper = _intervals(report, rule)
-    active = np.flatnonzero(report.ledger.active)
-    leader = int(rule.leader(lower[active], upper[active]))
-    late = _late(report)
-    if leader < 0:
-        return _go_on(f"no arm is yet shown to be best at the {rule.level:.4g} level.{late}")
-    within = f"within {rule.margin:g} of the best" if rule.margin else "best"
-    reason = f"it is shown to be {within} at the {rule.level:.4g} level."
-    return Recommendation(True, report.labels[active[leader]], reason)
+    return rule
 
 
-def _intervals(report: Report, rule: StopRule) -> tuple[np.ndarray, np.ndarray]:
-    """Bounds that hold however the delay of a reward depends on its value.
-
-    They hold at all times at once, so those before the first pending row count. So do those of all
-    the rows, with the pending rewards at their worst.
+def _settled(report: Report, rows: np.ndarray) -> np.ndarray:
+    """The rows before the first pending one. A reward's delay may depend on its value, but the
+    intervals hold at all times, so theirs are valid.
     """
-    ledger, rows, waiting, arms = report.ledger, report.rows, report.waiting, len(report.labels)
-    first = waiting["id"][0] if len(waiting) else ledger.size
-    if not records.is_context_free(ledger, report.standing):
-        table = records.log(ledger, report.standing, "keep", False, False)
-        table = table[table["id"] < first]
-        lower, upper = np.full(arms, -np.inf), np.full(arms, np.inf)
-        if len(table):
-            log = logs.read(table, {}, records.is_context_free(ledger, report.standing))
-            # Arms without pulls must share the chance of a miss too.
-            log = log._replace(labels=report.labels, arm=ledger.rows["arm"][table["id"]])
-            lower, upper = rule.log_intervals(log)[1:]
-        return lower, upper
+    return rows[rows["id"] < report.waiting["id"][0]] if len(report.waiting) else rows
+
+
+def _tallied(report: Report, rule: StopRule, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The settled rows' bounds, and those of all the rows with pending rewards at their worst."""
+    arms = len(report.labels)
 
     def bounds(rows: np.ndarray, extra: Any, value: float) -> tuple[np.ndarray, np.ndarray]:
         count = np.bincount(rows["arm"], rows["count"], arms) + extra
         total = np.bincount(rows["arm"], rows["count"] * rows["reward"][:, 0], arms)
         return rule.tally_intervals(count * 1.0, total + extra * value)
 
-    lower, upper = bounds(rows[rows["id"] < first], 0, 0.0)
-    if len(waiting) and rule.scale is None:
+    lower, upper = bounds(_settled(report, rows), 0, 0.0)
+    if len(report.waiting) and rule.scale is None:
         least, greatest = rule.bounds or (0.0, 1.0)
         lower = np.maximum(lower, bounds(rows, report.pending, least)[0])
         upper = np.minimum(upper, bounds(rows, report.pending, greatest)[1])
     return lower, upper
 
 
-def _by_loss(report: Report, most: float) -> Recommendation:
-    if not len(report.rows) or report.lacks_zeros:
-        return _go_on(f"there are no rewards{' of 0' * report.lacks_zeros} yet.{_late(report)}")
-    losses = report.table(None, 0.95)["expected_loss"].where(report.ledger.active).to_numpy()
+def _weighted(report: Report, rule: StopRule, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds on the arms' means over all visitors, where choices depended on the visitor."""
+    if rule.scale is not None or np.isnan(rows["propensity"]).any():
+        raise ValueError(
+            "Choices depended on x or on available. A StopRule then needs bounded rewards and one "
+            "arm a choice. Use max_loss=, or context_free=True if visitors did not differ by that."
+        )
+    rows, arms = _settled(report, rows), len(report.labels)
+    if not len(rows):
+        return np.full(arms, -np.inf), np.full(arms, np.inf)
+    return rule.weighted_intervals(rows["arm"], arms, rows["reward"][:, 0], rows["propensity"])[1:]
+
+
+def _by_loss(report: Report, most: float, dependence: set[str]) -> Recommendation:
+    if report.lacks_zeros:
+        return _go_on(f"zeros seem to be unreported.{_late(report)}")
+    binding = report.standing.deployment.binding
+    if dependence and (binding is None or binding.program.x_shape is None):
+        return _go_on(
+            "the arms met different visitors, which the posterior ignores. If that made no "
+            "difference, pass context_free=True."
+        )
+    losses = (
+        report.summarised(None, 0.95)[0]["expected_loss"].where(report.ledger.active).to_numpy()
+    )
     best = int(np.nanargmin(losses))
     if losses[best] > most:
         return _go_on(

@@ -41,6 +41,15 @@ def read(given: dict[str, Any], support: Support) -> dict[str, np.ndarray]:
     elif given.keys() in ({"count", "mean"}, {"count", "mean", "variance"}):
         count = tables.numbers("count", given["count"], _COUNT)
         mean = tables.numbers("mean", given["mean"], Support(support.low, support.high), count > 0)
+        # The sum of whole numbers is whole, if the mean was not rounded to under two decimals.
+        if (
+            support.integer
+            and (bad := abs(count * mean - np.rint(count * mean)) > 0.005 * count).any()
+        ):
+            raise ValueError(
+                f"Rewards are {support}, so {count[bad][0]:g} of them cannot have the mean "
+                f"{mean[bad][0]:g} in row {bad.argmax()}. Correct it."
+            )
         variance, row = np.full(count.size, np.nan), np.arange(count.size)
         if "variance" in given:
             variance = tables.numbers("variance", given["variance"], Support(0), count > 1)

@@ -71,10 +71,10 @@ def _reshape(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | 
 
 
 def _lookup(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
-    """Read entries of a short vector by selecting among them all: a gather is not vectorised."""
+    """Read entries of a vector. A short one is selected from, as a gather is not vectorised."""
     table, index = operands[:2]
     shape, params = equation.invars[0].aval.shape, equation.params
-    if params["slice_sizes"] != (1,) or shape[0] > _SHORT_TABLE or not is_lanes(index):
+    if params["slice_sizes"] != (1,) or not is_lanes(index):
         return None
     if "mode" in params and (
         params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
@@ -83,6 +83,12 @@ def _lookup(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | N
         return None
     entries = table.data if is_lanes(table) else jnp.asarray(table)
     index = index.data.reshape(*equation.outvars[0].aval.shape, lanes)
+    if shape[0] > _SHORT_TABLE:
+        # In the flat table, which `jax.vmap` would first transpose.
+        cell = jnp.clip(index, 0, shape[0] - 1).astype("int32")
+        if is_lanes(table):
+            cell = cell * lanes + lax.broadcasted_iota(cell.dtype, cell.shape, cell.ndim - 1)
+        return [entries.ravel().at[cell].get(mode="promise_in_bounds", wrap_negative_indices=False)]
     result = jnp.broadcast_to(entries[0], index.shape)
     for position in range(1, shape[0]):
         result = jnp.where(index >= position, entries[position], result)

@@ -27,16 +27,17 @@ _CELLS_AT_ONCE = 2**22
 
 def started(learner: Learner, key: np.ndarray) -> Learner:
     """The learner before any rows."""
-    learner = _checked(_reset(learner.as_arrays(), key))
-    if (belief := particles(learner)) is None:
-        return learner
-    search = modes.Search(modes.quantiles(belief.cloud.positions), np.zeros(()))
-    return _holding(learner, belief.replace(search=search))
+
+    def searching(belief: Particles) -> Particles:
+        prior = modes.quantiles(belief.cloud.positions)
+        return belief.replace(search=modes.Search(prior, np.zeros(())))
+
+    return _each(_checked(_reset(learner.as_arrays(), key)), searching)
 
 
-def particles(learner: Learner) -> Particles | None:
-    """The approximate posterior that a learner is or holds."""
-    return next((part for part in learner.parts() if isinstance(part, Particles)), None)
+def particles(learner: Learner) -> list[Particles]:
+    """The approximate posteriors that a learner is or holds."""
+    return [part for part in learner.parts() if isinstance(part, Particles)]
 
 
 def rows_at_once(learner: Learner, least_width: int = 1) -> int:
@@ -74,8 +75,8 @@ def padded(rows: Rows, size: int) -> Rows:
 
 def absorb(learner: Learner, rows: Rows, keys: Keys) -> tuple[Learner, list[str]]:
     """The learner after `rows`, which are all valid, and what may be wrong with its fit."""
-    belief, size = particles(learner), len(rows.arm)
-    if belief is None:
+    beliefs, size = particles(learner), len(rows.arm)
+    if not beliefs:
         step = rows_at_once(learner)
         for number, first in enumerate(range(0, size, step)):
             piece = jax.tree.map(operator.itemgetter(slice(first, first + step)), rows)
@@ -85,18 +86,17 @@ def absorb(learner: Learner, rows: Rows, keys: Keys) -> tuple[Learner, list[str]
 
     # Early instalments are cheap, and bring the particles close before all rows count.
     ends: list[int] = [size]
-    small = 2 * max(_FIRST_INSTALMENT, int(belief.history.filled))
-    while belief.engine.benefits_from_instalments and ends[0] > small:
+    small = 2 * max(_FIRST_INSTALMENT, int(beliefs[0].history.filled))
+    while beliefs[0].engine.benefits_from_instalments and ends[0] > small:
         ends.insert(0, ends[0] // _GROWTH)
-    learner = _holding(learner, belief.with_room(size))
+    learner = _each(learner, lambda belief: belief.with_room(size))
     rows = padded(rows, padded_size(size, 16, _FEWEST_ROWS))
     position: Any = np.arange(rows.valid.size)
     for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         piece = rows._replace(valid=(position >= start) & (position < end))
         learner = _checked(_update(learner, keys(4, number), piece))
     learner, troubles = _at_best_mode(learner, rows._replace(valid=position < 0), keys)
-    belief = _held(learner)
-    return learner, troubles + _troubles(belief) * bool(belief.pending == 0)
+    return learner, troubles + _troubles(learner)
 
 
 def settled(belief: Belief, keys: Keys) -> tuple[Belief, list[str]]:
@@ -108,8 +108,9 @@ def settled(belief: Belief, keys: Keys) -> tuple[Belief, list[str]]:
     arm, x, reward = jax.tree.map(lambda column: column[:1], belief.history.columns)
     blank: Any = arm, belief.program.from_sites(reward), None, x, None, np.ones(1)
     rows = padded(Rows(*blank), _FEWEST_ROWS)
-    refitted = _refitted(belief, rows._replace(valid=rows.valid & False), keys)
-    return refitted, _troubles(_held(refitted))
+    demanding = belief.replace(demanded=np.asarray(True))
+    refitted = _refitted(demanding, rows._replace(valid=rows.valid & False), keys)
+    return refitted, _troubles(refitted)
 
 
 def warn(model: str, troubles: list[str], stacklevel: int) -> None:
@@ -124,40 +125,42 @@ def warn(model: str, troubles: list[str], stacklevel: int) -> None:
 
 def _at_best_mode(learner: Learner, blank: Rows, keys: Keys) -> tuple[Learner, list[str]]:
     """Move to a far better mode, if there is one. It is sought each time the rows double."""
-    belief = _held(learner)
-    rows = np.asarray(belief.history.counts.sum())
-    if rows < 2 * belief.search.rows or not belief.search.conflicts(belief.cloud.positions):
-        return learner, []
-    belief = belief.replace(search=belief.search._replace(rows=rows))
-    rival = jax.device_get(_rival_mode(belief, keys(6, 0)))
-    if rival.log_odds > _DECISIVE and not isinstance(belief.engine, SVI):
-        return _refitted(_holding(learner, belief.replace(cloud=rival.cloud)), blank, keys), []
-    unseen = ["it has another mode, which the draws leave out"] * bool(rival.log_odds > -_DECISIVE)
-    return _holding(learner, belief), unseen
+    troubles = []
+
+    def moved(belief: Particles) -> Particles:
+        rows = np.asarray(belief.history.counts.sum())
+        if rows < 2 * belief.search.rows or not belief.search.conflicts(belief.cloud.positions):
+            return belief
+        belief = belief.replace(search=belief.search._replace(rows=rows))
+        rival = jax.device_get(_rival_mode(belief, keys(6, 0)))
+        if rival.log_odds > _DECISIVE and not isinstance(belief.engine, SVI):
+            return belief.replace(cloud=rival.cloud, demanded=np.asarray(True))
+        if rival.log_odds > -_DECISIVE:
+            troubles.append("it has another mode, which the draws leave out")
+        return belief
+
+    learner = _each(learner, moved)
+    is_due = any(belief.demanded for belief in particles(learner))
+    return _refitted(learner, blank, keys) if is_due else learner, troubles
 
 
 def _refitted(learner: Learner, blank: Rows, keys: Keys) -> Learner:
-    def demanding(learner: Learner, demanded: bool) -> Learner:
-        return _holding(learner, _held(learner).replace(demanded=np.asarray(demanded)))
-
-    return demanding(_checked(_update(demanding(learner, True), keys(5, 0), blank)), False)
-
-
-def _troubles(belief: Particles) -> list[str]:
-    return [text for name, text in belief.engine.troubles.items() if belief.latest[name]]
+    """Refit the beliefs that demand it."""
+    refitted = _checked(_update(learner, keys(5, 0), blank))
+    return _each(refitted, lambda belief: belief.replace(demanded=np.asarray(False)))
 
 
-def _held(learner: Learner) -> Particles:
-    belief = particles(learner)
-    assert belief is not None
-    return belief
+def _troubles(learner: Learner) -> list[str]:
+    """What went wrong in the refits that have just been made."""
+    fresh = [belief for belief in particles(learner) if belief.pending == 0]
+    return [text for b in fresh for name, text in b.engine.troubles.items() if b.latest[name]]
 
 
-def _holding(learner: Learner, belief: Particles) -> Learner:
-    def is_old(node: Any) -> bool:
+def _each(learner: Learner, change: Callable[[Particles], Particles]) -> Learner:
+    def is_belief(node: Any) -> bool:
         return isinstance(node, Particles)
 
-    return jax.tree.map(lambda node: belief if is_old(node) else node, learner, is_leaf=is_old)
+    return jax.tree.map(lambda n: change(n) if is_belief(n) else n, learner, is_leaf=is_belief)
 
 
 def _checked(learner: Learner) -> Learner:

@@ -1,7 +1,7 @@
 """Users' data, checked against a model and packed into rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,13 @@ from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Program
 
 
+class Population(NamedTuple):
+    """Visitors' features `[N, ...]` to average over, with their weights."""
+
+    x: np.ndarray
+    weights: np.ndarray
+
+
 def read_design(binding: Binding, arm: Any, x: Any, names: tables.Names) -> tuple[np.ndarray, Any]:
     """Arm indices, and features if the model takes them."""
     program, indices = binding.program, tables.arm_indices(arm, binding.labels)
@@ -22,6 +29,7 @@ def read_design(binding: Binding, arm: Any, x: Any, names: tables.Names) -> tupl
         if x is not None:
             raise ValueError(
                 f"x was given, but {program.source.name} does not take it. Leave it out."
+                + " For an arm to compare with, pass control=." * isinstance(x, str)
             )
         return indices, None
     if x is None:
@@ -38,7 +46,7 @@ def read_design(binding: Binding, arm: Any, x: Any, names: tables.Names) -> tupl
 
 
 def read_context(binding: Binding, x: Any, names: tables.Names) -> Any:
-    """Each arm's features `[K, ...]`, from one row for all arms or a row for each; or None."""
+    """Each arm's features `[K, ...]`, from one row or a row for each; a `Population`; or None."""
     shape, labels = binding.program.x_shape, binding.labels
     if shape is None or x is None:
         return read_design(binding, [], x, names)[1]
@@ -48,6 +56,10 @@ def read_context(binding: Binding, x: Any, names: tables.Names) -> Any:
         x = x.loc[list(labels)]
     features = tables.features("x", x, names)[0]
     if features.shape not in (shape, (1, *shape), (len(labels), *shape)):
+        if features.shape[1:] == shape and len(features):
+            with jax.enable_x64(True):
+                features = read_design(binding, [labels[0]] * len(features), features, None)[1]
+            return Population(features, np.ones(len(features)))
         raise ValueError(
             f"x must have shape {shape}, or {(len(labels), *shape)} with a row for each arm, but "
             f"it has shape {features.shape}."

@@ -10,15 +10,11 @@ import pandas as pd
 
 from bayesbandit import lanes, tables, threefry
 from bayesbandit.beliefs.particles import Particles
-from bayesbandit.beliefs.weighted import WeightedDraws
-from bayesbandit.core import Belief, Rows
+from bayesbandit.core import Belief, Joint, Rows
 from bayesbandit.inference.history import Columns
-from bayesbandit.lanes import over_keys, over_particles
 from bayesbandit.models import fitting, observations
 from bayesbandit.models.binding import Binding
-from bayesbandit.models.summary import FEWEST_DRAWS, summary
-from bayesbandit.tracing import Latents, Program
-from bayesbandit.tracing.conjugacy import assemble
+from bayesbandit.models.summary import draw_latents, expected, summarise
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,7 +81,7 @@ class Posterior:
         """Equally weighted draws of each latent site, with the draws first."""
         places = self._binding.proof.places if self._binding.proof else None
         with jax.enable_x64(True):
-            draws = lanes.jit(_draw_latents, static=(2,))(self._settled, self._key(1), places)
+            draws = lanes.jit(draw_latents, static=(2,))(self._settled, self._key(1), places)
         return {name: np.moveaxis(np.asarray(values), -1, 0) for name, values in draws.items()}
 
     @property
@@ -95,11 +91,13 @@ class Posterior:
         return {name: int(count) for name, count in counts.items()}
 
     def expected_rewards(self, x: Any = None) -> pd.DataFrame:
-        """Each arm's expected reward under each of the `samples`. `x` is as for `summary`."""
+        """Each arm's expected reward under each of the `samples`, at one row of features."""
         latents = {name: np.moveaxis(values, 0, -1) for name, values in self.samples.items()}
         features = observations.read_context(self._binding, x, self.x_names)
+        if isinstance(features, observations.Population):
+            raise ValueError("x must be one row of features, or a row for each arm.")
         with jax.enable_x64(True):
-            draws = lanes.jit(_expected)(self._program, latents, features)
+            draws = lanes.jit(expected)(self._program, latents, features)
         return pd.DataFrame(np.asarray(draws).T, columns=tables.arm_index(self.labels))
 
     def summary(self, x: Any = None, level: float = 0.95, *, control: Any = None) -> pd.DataFrame:
@@ -112,14 +110,14 @@ class Posterior:
         Parameters
         ----------
         x
-            For a model that takes features: one row of them, or a row for each arm.
+            For a model that takes features: one row of them, a row for each arm, or any other
+            number of rows, over which to average.
         control
             An arm to compare with. This adds the probability of beating it `prob_better`, the mean
             `difference` from it and the median `lift`, which is the difference as a share of the
             control's mean. Both have intervals.
         """
-        features = observations.read_context(self._binding, x, self.x_names)
-        table = summary(self._settled, self._key(2), features, self.labels, level, control=control)
+        table = self._summarised(x, level, control)[0]
         table.insert(0, "n", self._counts)
         return table
 
@@ -127,7 +125,7 @@ class Posterior:
         """Plot each arm's expected reward: its density, mean, interval and chance of being best."""
         from bayesbandit import plots
 
-        return plots.posteriors(self.expected_rewards(x), self.summary(x, level), level, ax)
+        return plots.posteriors(*self._summarised(x, level, None), level, ax)
 
     def to_arviz(self, pointwise: bool | None = None) -> Any:
         """The posterior as ArviZ's `InferenceData` (0.x) or `DataTree` (1.x).
@@ -168,6 +166,12 @@ class Posterior:
     def _counts(self) -> np.ndarray:
         return np.bincount(self.data.arm, minlength=len(self.labels)) + self._unlisted
 
+    def _summarised(self, x: Any, level: float, control: Any) -> tuple[pd.DataFrame, Joint]:
+        features = observations.read_context(self._binding, x, self.x_names)
+        return summarise(
+            self._settled, self._binding, self._key(2), features, level, control=control
+        )
+
     def _key(self, purpose: int, step: int = 0) -> np.ndarray:
         return threefry.key_words(self._seed, self._updates, purpose, step)
 
@@ -178,17 +182,3 @@ class Posterior:
             belief, troubles = fitting.settled(self._belief, self._key)
         fitting.warn(self._program.source.name, troubles, 4)
         return belief
-
-
-def _draw_latents(belief: Any, key: jax.Array, places: Any) -> Latents:
-    key = threefry.wrap(key)
-    if isinstance(belief, Particles):
-        return over_particles(belief.latents_at, belief.cloud.positions)
-    if isinstance(belief, WeightedDraws):
-        return over_keys(belief.latents, key, FEWEST_DRAWS)
-    return over_keys(lambda key: assemble(places, belief.parameters(key)), key, FEWEST_DRAWS)
-
-
-def _expected(program: Program, latents: Latents, x: Any) -> jax.Array:
-    mapped = lanes.vmap(program.expected_reward)(jax.tree.map(lanes.Lanes, latents), x)
-    return lanes.spread(mapped, next(iter(latents.values())).shape[-1]).data

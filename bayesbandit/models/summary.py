@@ -10,37 +10,93 @@ import pandas as pd
 from bayesbandit import checks, lanes, tables, threefry
 from bayesbandit.beliefs.exact import Revalued
 from bayesbandit.beliefs.marginals import Continuous, Draws
+from bayesbandit.beliefs.particles import Particles
 from bayesbandit.beliefs.weighted import WeightedDraws
 from bayesbandit.core import Belief, Context, Joint
+from bayesbandit.models.binding import Binding
+from bayesbandit.models.observations import Population
+from bayesbandit.tracing import Latents, Program
+from bayesbandit.tracing.conjugacy import assemble
 
 FEWEST_DRAWS = 4000
 _MOST_DRAWS, _CELLS = 2**18, 2**23
 _COMPARED_DRAWS = 2**15
+_POPULATION_CELLS = 2**30
 
 
-def summary(
+def summarise(
     belief: Belief,
+    binding: Binding,
     key: np.ndarray,
     x: Any,
-    labels: checks.Labels,
     level: float,
     *,
     control: Any = None,
     available: np.ndarray | None = None,
     rough: bool = False,
-) -> pd.DataFrame:
-    """The columns of `Posterior.summary` but `n`. Only arms that are `available` can be best."""
-    tail = (1 - checks.level(level)) / 2
+) -> tuple[pd.DataFrame, Joint]:
+    """The columns of `Posterior.summary` but `n`, and the draws behind them.
+
+    `x` is `[K, ...]`, or a `Population`. Only arms that are `available` can be best.
+    """
+    tail, labels = (1 - checks.level(level)) / 2, binding.labels
     base = None if control is None else checks.position("control", control, labels)
     width = max(len(labels), belief.width)
     count = FEWEST_DRAWS if rough else int(np.clip(_CELLS // width, FEWEST_DRAWS, _MOST_DRAWS))
     with jax.enable_x64(True):
+        source = belief
+        if isinstance(x, Population):
+            places, rows = binding.proof and binding.proof.places, _thinned(x, binding, rough)
+            source = lanes.jit(_averaged, static=(2,))(belief, key, places, binding.program, rows)
+            x, count = None, 0
         columns, joint = jax.device_get(
-            lanes.jit(_summarise, static=(5,))(belief, key, x, available, tail, count)
+            lanes.jit(_summarise, static=(5,))(source, key, x, available, tail, count)
         )
     names = ["mean", "sd", "lower", "upper", "prob_best", "expected_loss"]
     table = pd.DataFrame(dict(zip(names, columns, strict=True)), tables.arm_index(labels))
-    return table if base is None else table.assign(**_against(joint, columns[0], base, tail))
+    if base is not None:
+        table = table.assign(**_against(joint, columns[0], base, tail))
+    return table, joint
+
+
+def draw_latents(belief: Any, key: jax.Array, places: Any) -> Latents:
+    """Draws of each latent, on the last axis. An approximate posterior's keep its weights."""
+    key = threefry.wrap(key)
+    if isinstance(belief, Particles):
+        return lanes.over_particles(belief.latents_at, belief.cloud.positions)
+    if isinstance(belief, WeightedDraws):
+        return lanes.over_keys(belief.latents, key, FEWEST_DRAWS)
+    return lanes.over_keys(lambda key: assemble(places, belief.parameters(key)), key, FEWEST_DRAWS)
+
+
+def expected(program: Program, latents: Latents, x: Any) -> jax.Array:
+    """The expected rewards `[K, S]` under draws of the latents."""
+    mapped = lanes.vmap(program.expected_reward)(jax.tree.map(lanes.Lanes, latents), x)
+    return lanes.spread(mapped, next(iter(latents.values())).shape[-1]).data
+
+
+def _thinned(population: Population, binding: Binding, rough: bool) -> tuple[Any, Any, int]:
+    """Evenly spaced rows if there are too many, in arrays of one size; and how many are real."""
+    x, weights = population
+    cells = FEWEST_DRAWS * len(binding.labels) * max(x[0].size, 1)
+    most = int(np.clip(_POPULATION_CELLS // cells // (20 if rough else 1), 256, 2**16))
+    if len(x) > most:
+        levels = (np.arange(most) + 0.5) / most * weights.sum()
+        x, weights = x[weights.cumsum().searchsorted(levels)], np.ones(most)
+    return np.resize(x, (most, *x.shape[1:])), np.resize(weights / weights.sum(), most), len(x)
+
+
+def _averaged(belief: Belief, key: jax.Array, places: Any, program: Program, rows: Any) -> Joint:
+    latents, (x, weights, count) = draw_latents(belief, key, places), rows
+    size = next(iter(latents.values())).shape[-1]
+
+    def add(row: jax.Array, total: jax.Array) -> jax.Array:
+        features = jnp.broadcast_to(x[row], (program.arms, *x.shape[1:]))
+        return total + weights[row] * expected(program, latents, features)
+
+    draws = jax.lax.fori_loop(0, count, add, jnp.zeros((program.arms, size)))
+    is_weighted = isinstance(belief, Particles)
+    return Joint(draws, belief.cloud.weights if is_weighted else jnp.full(size, 1 / size))  # type: ignore[attr-defined]
 
 
 def _against(joint: Any, means: np.ndarray, base: int, tail: float) -> dict[str, np.ndarray]:
@@ -70,15 +126,17 @@ def _against(joint: Any, means: np.ndarray, base: int, tail: float) -> dict[str,
 
 
 def _summarise(
-    belief: Belief, key: jax.Array, x: Any, available: Any, tail: Any, count: int
+    belief: Any, key: jax.Array, x: Any, available: Any, tail: Any, count: int
 ) -> tuple[Any, Joint]:
     key, context = threefry.wrap(key), Context(jnp.int32(0), x)
-    if isinstance(belief, WeightedDraws):
+    if isinstance(belief, Joint):
+        sampled = Draws(*belief)
+    elif isinstance(belief, WeightedDraws):
         sampled = belief.marginals(context)
     else:
         draws = lanes.over_keys(lambda key: belief.sample(key, context), key, count)
         sampled = Draws(draws, jnp.full(count, 1 / count))
-    is_exact = not isinstance(belief, WeightedDraws | Revalued)
+    is_exact = not isinstance(belief, Joint | WeightedDraws | Revalued)
     arms = belief.marginals(context) if is_exact else sampled
     quantiles = arms if arms.has_exact_quantiles else sampled
     joint = Joint(sampled.draws, sampled.weights)

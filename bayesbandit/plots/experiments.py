@@ -37,7 +37,7 @@ def history(stages: pd.DataFrame, level: float, ax: Axes | None) -> Axes:
         stages[name].to_numpy().reshape(seen.size, -1)
         for name in ("mean", "lower", "upper", "expected_loss")
     )
-    shown, handles = _largest(-loss[-1]), []
+    shown, handles = _largest(np.where(np.isnan(mean[-1]), -np.inf, -loss[-1])), []
     for index, arm in enumerate(shown):
         look = style.line(index)
         handles += ax.plot(seen, mean[:, arm], marker="o" if seen.size < 3 else "", **look)
@@ -45,10 +45,13 @@ def history(stages: pd.DataFrame, level: float, ax: Axes | None) -> Axes:
         ax.fill_between(seen, lower[:, arm], upper[:, arm], **band)
     # The first intervals are so wide that they would flatten the rest.
     later = np.ix_(np.arange(seen.size // 4, seen.size), shown)
-    low, high = np.min(lower[later]), np.max(upper[later])
+    low, high = np.nanquantile(lower[later], 0.03), np.nanquantile(upper[later], 0.97)
     if np.isfinite(high - low) and high > low:
         ax.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
-    ax.set(xlabel="Rewards received", ylabel=f"Expected reward (mean and {level:.0%} interval)")
+    ax.set(
+        xlabel="Rewards, in the order of their choices",
+        ylabel=f"Expected reward (mean and {level:.0%} interval)",
+    )
     style.legend(ax, handles, [*stages.index.get_level_values(1)[shown]])
     return ax
 

@@ -5,23 +5,26 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy import ndimage
 
+from bayesbandit.core import Joint
 from bayesbandit.plots import style
 
 _MOST_ARMS = 50
 _BINS = 200
 
 
-def posteriors(draws: pd.DataFrame, summary: pd.DataFrame, level: float, ax: Axes | None) -> Axes:
+def posteriors(summary: pd.DataFrame, joint: Joint, level: float, ax: Axes | None) -> Axes:
     """A ridge for each arm, over its interval and mean. Of many arms, the best are shown."""
     ranked = np.lexsort((summary["expected_loss"], -summary["prob_best"]))
     shown = np.sort(ranked[:_MOST_ARMS])
     ax = style.axes(ax, height=1.4 + 0.55 * min(shown.size, 6) + 0.17 * max(shown.size - 6, 0))
     colour, table = style.line(0)["color"], summary.iloc[shown]
     heights = -np.arange(shown.size)
-    for height, values in zip(heights, draws.to_numpy().T[shown], strict=True):
-        low, high = np.quantile(values, [0.001, 0.999])
+    for height, values in zip(heights, joint.draws[shown], strict=True):
+        low, high = np.quantile(
+            values, [0.001, 0.999], weights=joint.weights, method="inverted_cdf"
+        )
         if high - low > 1e-12 * abs(high):
-            counts, edges = np.histogram(values, _BINS, (low, high))
+            counts, edges = np.histogram(values, _BINS, (low, high), weights=joint.weights)
             density = ndimage.gaussian_filter1d(counts * 1.0, _BINS / 35)
             top = height + 0.75 * density / density.max()
             ax.fill_between(

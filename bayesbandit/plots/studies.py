@@ -7,7 +7,12 @@ from scipy import special
 
 from bayesbandit.plots import style
 
-_AXIS_LABELS = {"regret": "Cumulative regret", "best_share": "Share of rounds with the best action"}
+_AXIS_LABELS = {
+    "best_share": "Share of rounds with the best action",
+    "backlog": "Backlog (mean packets in a queue)",
+    "longest": "Packets in the longest queue",
+    "shortfall": "Shortfall of the best architecture tried",
+}
 _MOST_TICKS = 50
 
 
@@ -32,6 +37,12 @@ def curves(values: xr.DataArray, level: float, lai_robbins: float | None, ax: Ax
         )
     name = str(values.name)
     ax.set(xlabel="Round", ylabel=_AXIS_LABELS.get(name, f"Cumulative {style.text(name)}"))
+    if name in ("backlog", "longest", "shortfall"):  # policies differ by orders of magnitude
+        positive = values.mean("replicate").values
+        ax.set_yscale(
+            "symlog", linthresh=10 ** np.floor(np.log10(positive[positive > 0].min(initial=1)))
+        )
+        ax.set_ylim(bottom=0)
     ax.margins(x=0)
     style.legend(ax, handles, labels)
     return ax

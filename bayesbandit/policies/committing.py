@@ -32,7 +32,8 @@ class _Committing(BeliefPolicy):
 
     def update(self, key: Array, rows: Rows) -> Self:
         count = self.belief.tally.count
-        exploring = ~self._committed(count, count.min())
+        # Arm by arm, so that one which is no longer offered cannot keep the question open.
+        exploring = ~self._committed(count, count[rows.arm])
         return super().update(key, rows._replace(valid=rows.valid & exploring))
 
     def forget(self, factor: Array) -> Self:
@@ -47,7 +48,7 @@ class _Committing(BeliefPolicy):
         committed = self._committed(count, space.masked(count, jnp.inf).min())
         scores = jnp.where(committed, means, self._exploring_scores(context, space))
         key = threefry.wrap(jnp.where(committed, self.tie_key, jax.random.key_data(key)))
-        arm, probs = choose_best(key, scores, space)
+        arm, probs, _ = choose_best(key, scores, space)
         if probs is None:
             return Decision(arm)
         return Decision(arm, jnp.where(committed, jnp.arange(space.arms) == arm[0], probs))

@@ -83,10 +83,16 @@ class DATS(Policy):
         active = space.masked(self.active, False)
         if space.available is not None:  # removed arms serve if no other is on offer
             active = jnp.where(active.any(), active, space.available)
-        best = marginals.Normal(mean, jnp.sqrt(variance)).best_probs(_NODES, active)
-        probs = (1 - self.gamma) * best + self.gamma * active / active.sum()
-        cold = space.masked(self.state.rewards.weight < self.state.warm_up, False)
-        return draw_from(key, jnp.where(cold.any(), cold / jnp.maximum(cold.sum(), 1), probs))
+        pulls = self.state.rewards.weight
+        cold = space.masked(pulls < self.state.warm_up, False)
+        warm = jnp.where((active & ~cold).any(), active & ~cold, active)
+        best = marginals.Normal(mean, jnp.sqrt(variance)).best_probs(_NODES, warm)
+        probs = (1 - self.gamma) * best + self.gamma * warm / warm.sum()
+        # An arm that joins late gets an even share, and not a whole batch.
+        is_late = pulls.max() > self.state.warm_up
+        offered = space.masked(jnp.ones(space.arms), 0).sum()
+        share = jnp.where(is_late, cold.sum() / offered, 1.0 * cold.any())
+        return draw_from(key, share * cold / jnp.maximum(cold.sum(), 1) + (1 - share) * probs)
 
     def update(self, key: Array, rows: Rows) -> Self:
         state, (_, weights, probs, _, counts) = self.state.score(rows)

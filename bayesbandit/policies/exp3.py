@@ -59,8 +59,58 @@ class Exp3(Policy):
             foreign = rows._replace(valid=rows.valid & (chance == 0))
             counts = foreign.sum_by_arm(1.0, self.losses.size)
             chance = jnp.where(chance > 0, chance, (counts / counts.sum())[rows.arm])
+            rows = rows._replace(valid=rows.valid & (chance > 1e-100))  # discounted to nothing
         losses = self.losses + rows.sum_by_arm((1 - rows.reward) / chance, self.losses.size)
         return self.replace(losses=losses - losses.min())  # small numbers keep float32 precise
 
     def forget(self, factor: Array) -> Self:
         return self.replace(losses=factor * self.losses)
+
+
+class Exp3P(Policy):
+    """EXP3.P.1 (Auer et al., 2002): optimistic exponential weights, restarted as its plays double.
+
+    Its regret bound holds with probability `1 - delta`, for rewards in [0, 1].
+    """
+
+    delta: float
+    log_weights: Any = eqx.field(default=None, repr=False)
+    epoch: Any = eqx.field(default=2.0, repr=False)
+    plays: Any = eqx.field(default=0.0, repr=False)
+
+    def __init__(self, delta: float = 0.05) -> None:
+        self.delta = checks.number("delta", delta, above=0, least=0, most=1)
+        self.log_weights, self.epoch, self.plays = None, 2.0, 0.0
+
+    def prepare(self, problem: Problem) -> Self:
+        problem.require_rewards(Support(0, 1), "Exp3P", "Rescale them, or use UCB(scale=...).")
+        require_single_arms(problem, "Exp3P")
+        return self.replace(log_weights=np.zeros(problem.arms))
+
+    def act(self, key: Array, context: Context, space: Space) -> Decision:
+        weighted = jax.nn.softmax(space.masked(self.log_weights, -jnp.inf))
+        return draw_from(key, (1 - self._gamma) * weighted + self._gamma * even_probs(space))
+
+    def update(self, key: Array, rows: Rows) -> Self:
+        assert rows.probs is not None
+        size, length = self.log_weights.size, jnp.exp2(self.epoch)
+        miss = self.delta / ((self.epoch + 1) * (self.epoch + 2))
+        bonus = 2 * jnp.sqrt(jnp.log(size * length / miss) / (size * length))
+        gains = jnp.where(rows.arm[:, None] == jnp.arange(size), rows.reward[:, None], 0) + bonus
+        known = rows.valid[:, None] & (rows.probs > 0)
+        gains = jnp.where(known, rows.weights[:, None] * gains / rows.probs, 0).sum(axis=0)
+        log_weights, plays = (
+            self.log_weights + self._gamma / (3 * size) * gains,
+            self.plays + rows.weights.sum(),
+        )
+        restarts = plays > length - 0.5
+        return self.replace(
+            log_weights=jnp.where(restarts, 0, log_weights - log_weights.max()),
+            epoch=self.epoch + restarts,
+            plays=jnp.where(restarts, 0, plays),
+        )
+
+    @property
+    def _gamma(self) -> Array:
+        size = self.log_weights.size
+        return jnp.minimum(0.6, 2 * jnp.sqrt(0.6 * size * math.log(size) * jnp.exp2(-self.epoch)))

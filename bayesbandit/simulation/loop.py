@@ -105,19 +105,24 @@ def advance(
         stepped, rows = play(state, index)
         return jax.tree.map(_like, state, stepped, is_leaf=is_lanes), rows
 
+    def measured(state: State) -> dict[str, Any]:
+        return state.totals | lanes.vmap(lambda world: world.levels())(state.environment)
+
     def segment(state: State, index: Array) -> tuple[State, Any]:
         if plan.log:
             state, rows = step(state, stops[index] - 1)
-            return state, (state.totals, rows)
+            return state, (measured(state), rows)
         first = jnp.where(index == 0, start, stops[index - 1])
         state = lax.fori_loop(first, stops[index], lambda i, state: step(state, i)[0], state)
-        return state, (state.totals, None)
+        return state, (measured(state), None)
 
     def record(index: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
         state, seen = segment(carry[0], index)
         return state, jax.tree.map(lambda all, one: all.at[index].set(one), carry[1], seen)
 
-    shapes = jax.eval_shape(lambda: segment(state, count)[1]) if plan.log else (state.totals, None)
+    shapes = (
+        jax.eval_shape(lambda: segment(state, count)[1]) if plan.log else (measured(state), None)
+    )
     empty = jax.tree.map(lambda one: jnp.zeros((plan.stops, *one.shape), one.dtype), shapes)
     state, recorded = lax.fori_loop(jnp.zeros_like(count), count, record, (state, empty))
     return state, recorded, lanes.vmap(_diagnostics)(state)
@@ -205,10 +210,11 @@ def _play_round(
     context = Context(round, environment.features(_key(state, "features", round), round))
     decision = _checked(state.policy.act(_key(state, "act", round), context, state.space), state)
     environment, rows, metrics = environment.step(_key(state, "step", round), context, decision)
-    if "regret" not in metrics or any(jnp.ndim(value) for value in metrics.values()):
+    reported = metrics | environment.levels()
+    if environment.measure not in reported or any(map(jnp.ndim, reported.values())):
         raise TypeError(
             f"{type(environment).__name__}.step must return metrics that are single numbers and "
-            "include 'regret'. envs.regret_metrics makes them."
+            f"include {environment.measure!r}. envs.regret_metrics makes them."
         )
     if rows.round is None:
         rows = rows._replace(round=jnp.full(rows.arm.shape, round))
@@ -231,7 +237,10 @@ def _checked(decision: Any, state: State) -> Decision:
             f"{name}.act must choose {space.slots} integer arm(s), but it chose an array of "
             f"{arm.dtype} with shape {arm.shape}. Use space.best or space.random."
         )
-    if decision.probs is not None and jnp.shape(decision.probs) != (space.arms,):
+    if decision.probs is not None and jnp.shape(decision.probs) not in (
+        (space.arms,),
+        (space.slots, space.arms),
+    ):
         raise TypeError(
             f"{name}.act must give one probability for each of the {space.arms} arms, or none, but "
             f"its probs have shape {jnp.shape(decision.probs)}."

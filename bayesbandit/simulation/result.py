@@ -25,7 +25,7 @@ class Result:
     Attributes
     ----------
     metrics
-        An xarray Dataset of the environment's cumulative metrics, by policy, replicate and round.
+        An xarray Dataset of the environment's metrics, by policy, replicate and round.
     pulls
         How often each arm was pulled, by policy, replicate and arm.
     diagnostics
@@ -46,6 +46,7 @@ class Result:
         import xarray as xr
 
         self._problem, self._environment, self._stop = problem, environment, stop
+        self._measure = environment.measure
         self._rows, self._batch = {run.name: run.rows for run in runs}, runs[0].plan.batch
         self.precision = "float64" if runs[0].plan.float64 else "float32"
         coords = {"policy": _index(self._rows), "replicate": np.arange(runs[0].replicates)}
@@ -66,6 +67,8 @@ class Result:
     @property
     def regret(self) -> "xr.DataArray":
         """Cumulative pseudo-regret, by policy, replicate and round."""
+        if "regret" not in self.metrics:
+            raise ValueError(f"This environment has no regret. Use metrics[{self._measure!r}].")
         return self.metrics["regret"]
 
     @property
@@ -76,7 +79,7 @@ class Result:
         return (self.metrics["best"] / self.metrics["round"]).rename("best_share")
 
     def summary(self, baseline: Hashable | None = None) -> pd.DataFrame:
-        """Final regret by policy.
+        """Final regret by policy, or the environment's own measure, such as "backlog".
 
         Columns are the mean `regret`, its standard error `se`, the `median`, the mean `best_share`,
         and the `difference` in regret from a baseline policy with its `difference_se`. Differences
@@ -89,12 +92,12 @@ class Result:
             A policy's name. The default is the policy with the lowest regret.
         """
         final = self.metrics.isel(round=-1)
-        regret = pd.DataFrame(final["regret"].values.T)
+        regret = pd.DataFrame(final[self._measure].values.T)
         names = list(self._rows)
         base = regret.mean().argmin() if baseline is None else names.index(self._known(baseline))
         difference = regret.sub(regret[base], axis=0)
         table = pd.DataFrame(
-            {"regret": regret.mean(), "se": regret.sem(), "median": regret.median()}
+            {self._measure: regret.mean(), "se": regret.sem(), "median": regret.median()}
         )
         if "best" in final:
             table["best_share"] = final["best"].values.mean(axis=1) / self._problem.horizon
@@ -133,7 +136,7 @@ class Result:
 
     def plot(
         self,
-        what: str = "regret",
+        what: str | None = None,
         *,
         lai_robbins: bool | float = False,
         level: float = 0.95,
@@ -144,7 +147,7 @@ class Result:
         Parameters
         ----------
         what
-            "regret", "best_share", "pulls", or another of `metrics`.
+            "best_share", "pulls", or one of `metrics`. The default is the environment's measure.
         lai_robbins
             Add the line C ln t to a plot of regret: True for the environment's constant, or C.
         level
@@ -153,6 +156,7 @@ class Result:
         from bayesbandit import plots
 
         level = checks.level(level)
+        what = self._measure if what is None else what
         known = ["best_share", "pulls", *self.metrics]
         if what not in known:
             raise ValueError(f"what is {what!r}. {checks.suggestion(what, known)}")
@@ -217,7 +221,8 @@ class Result:
 
     def _title(self) -> str:
         replicates = self.metrics.sizes["replicate"]
-        return f"Regret after {self._problem.horizon:,} rounds, over {replicates:,} replicates"
+        name, rounds = self._measure.capitalize(), self._problem.horizon
+        return f"{name} after {rounds:,} rounds, over {replicates:,} replicates"
 
     def __repr__(self) -> str:
         return f"{self._title()}\n{self.summary().to_string(float_format='{:.4g}'.format)}"

@@ -36,12 +36,15 @@ def count_workers() -> int:
 
 
 class Shape(NamedTuple):
-    """A round handles about `width` numbers. `alone` gives each replicate its own block."""
+    """A round handles about `width` numbers. `alone` gives each replicate its own block, and
+    the environment keeps `stored` numbers for each.
+    """
 
     width: int
     replicates: int
     batch: int
     alone: bool
+    stored: int
 
 
 class Study(NamedTuple):
@@ -57,10 +60,12 @@ class Study(NamedTuple):
 
 def make_plan(shape: Shape, workers: int, log: bool, float64: bool) -> Plan:
     """Size blocks to fit the cache and to keep every worker busy."""
-    width, replicates, batch, alone = shape
+    width, replicates, batch, alone, stored = shape
     scale = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_SCALE
     most = scale * min(max(_CACHE_CELLS // width, _FEWEST_LANES), _MOST_LANES)
-    most = max(1, min(most, _BATCH_CELLS * math.isqrt(scale) // (batch * (width + 4))))
+    most = max(
+        1, min(most, _BATCH_CELLS * math.isqrt(scale) // (batch * (width + 4) + stored // 4))
+    )
     most = 1 if alone else most
     blocks = math.ceil(replicates / most / workers) * workers
     size = math.ceil(replicates / blocks)

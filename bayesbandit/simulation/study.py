@@ -86,10 +86,11 @@ def simulate(
     _check_memory(problem, len(named), replicates, marks.size, batch, log)
 
     with jax.enable_x64(True):
-        world = environment.prepare(replicates).as_arrays()
+        world = environment.prepare(replicates, rounds).as_arrays()
         prepared = {
             name: _prepared(name, watched(policy, stop), problem) for name, policy in named.items()
         }
+    checks.memory("The environment's buffers", 24.0 * world.stored, "Lower rounds or the delay.")
     parts = {name: [*policy.parts(), *problem.space.parts()] for name, policy in prepared.items()}
     iterative = {
         name: any(isinstance(p, Belief) and p.iterative for p in parts[name]) for name in named
@@ -106,10 +107,10 @@ def simulate(
         state = max(np.size(leaf) for leaf in jax.tree.leaves((policy, 0)))
         width = max(
             problem.arms * math.prod(problem.x_shape or ()),
-            problem.arms * max(part.work for part in (*parts[name], *world.parts())),
+            problem.arms * max(part.work for part in parts[name]),
             0 if iterative[name] else state,
         )
-        shape = runner.Shape(width, replicates, batch, alone=iterative[name])
+        shape = runner.Shape(width, replicates, batch, iterative[name], world.stored)
         runs.append(
             runner.Run(name, policy, study, runner.make_plan(shape, workers, bool(log), float64))
         )

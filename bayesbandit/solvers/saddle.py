@@ -52,7 +52,7 @@ def game_strategies(mean: Array, sd: Array | None = None) -> tuple[Array, Array]
     sides = jnp.repeat(
         jnp.eye(2), jnp.array([rows, columns]), axis=1, total_repeat_length=rows + columns
     )
-    point = _equilibrium(field, sides, (sides / sides.sum(axis=1, keepdims=True)).sum(axis=0))
+    point = equilibrium(field, sides, (sides / sides.sum(axis=1, keepdims=True)).sum(axis=0))
     return point[:rows] / point[:rows].sum(), point[rows:] / point[rows:].sum()
 
 
@@ -70,7 +70,7 @@ def constrained_maximiser(arms: Cumulants, matrix: Array, limits: Array) -> Arra
         return jnp.concatenate([prices @ matrix - values, limits + _LEEWAY - matrix @ p])
 
     on_simplex = jnp.arange(size + limits.size) < size
-    probs = _equilibrium(field, on_simplex[None] * 1.0, jnp.where(on_simplex, 1 / size, 1.0))[:size]
+    probs = equilibrium(field, on_simplex[None] * 1.0, jnp.where(on_simplex, 1 / size, 1.0))[:size]
     probs = jnp.where(probs < 3 * _LEEWAY, 0, probs)
     return probs / probs.sum()
 
@@ -82,7 +82,7 @@ def _costs(probs: Array) -> Array:
     return jnp.where(most & (most.sum() == 1), -jnp.log1p(-rest), -jnp.log(probs))
 
 
-def _equilibrium(field: Callable[[Array], Array], sums: Array, start: Array) -> Array:
+def equilibrium(field: Callable[[Array], Array], sums: Array, start: Array) -> Array:
     """The point v >= 0 with `sums @ v = 1` where no allowed move goes against a monotone `field`.
 
     It is NaN if the search fails.

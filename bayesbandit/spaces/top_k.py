@@ -34,20 +34,13 @@ class TopK(Space):
         scores = jnp.asarray(scores)
         if scores.shape != (self.arms,):
             raise ValueError(f"scores must have shape ({self.arms},), but have {scores.shape}.")
-        if self.slots == 1:
-            return random.argmax(key, scores)[None]
-        # NaN sorts last, so it is among the chosen if there is one.
-        chosen = jnp.lexsort((random.priorities(key, self.arms), scores))[::-1][: self.slots]
-        return jnp.where(scores[chosen] > -jnp.inf, chosen, random.NO_ARM).astype("int32")
+        return random.top(key, scores, self.slots)
 
     def random(self, key: Array) -> Array:
         return self.best(key, jnp.zeros(self.arms))
 
     def best_probs(self, scores: Array) -> Array | None:
-        if self.slots > 1:
-            return None
-        tied = (scores == scores.max()).astype(float)
-        return tied / tied.sum()
+        return random.argmax_probs(scores) if self.slots == 1 else None
 
     def __repr__(self) -> str:
         return f"TopK({self.slots})"

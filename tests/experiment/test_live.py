@@ -91,7 +91,7 @@ def test_forms_of_ids_and_rewards(form):
 
 
 @pytest.mark.parametrize(
-    "arms", [pd.Categorical(["ж", "甲"]), pl.Series(["ж", "甲"], dtype=pl.Categorical), [1, 0]]
+    "arms", [pd.Categorical(["ж", "甲"]), pl.Series(["ж", "甲"], dtype=pl.Categorical)]
 )
 def test_forms_of_history(arms):
     live = beta(["甲", "ж"])
@@ -116,6 +116,11 @@ def test_forms_of_history(arms):
         (lambda e: e.observe(pd.Series([10, 11]), pd.Series([1, 0], [1, 0])), "different orders"),
         (lambda e: e.observe([10, 11], pd.Series([1, 0], pd.Index([11, 10], name="id"))), "orders"),
         (lambda e: e.update(["a"], trials=[3], successes=[4]), "row 0 has 4 of 3"),
+        (lambda e: e.observe([10, 11], pd.Series([1, 0], [11, 10])), "indexed by id"),
+        (lambda e: e.update(["b", "a"], pd.Series({"a": 1, "b": 0})), "indexed by arm"),
+        (lambda e: e.update([1, 2], [1, 1]), "not one of the arms"),
+        (lambda e: e.update("a", count=3, mean=0.5), "cannot have the mean"),
+        (lambda e: e.close_pending("7D"), "older_than="),
         (lambda e: e.update(["a"], trials=[3.5], successes=[1]), "whole numbers"),
         (lambda e: e.update(["a"], count=[3], mean=[1.2]), "row 0 has 1.2"),
         (lambda e: e.update(["a"], trials=[3]), "given trials"),
@@ -271,7 +276,7 @@ def test_contexts_are_matched_by_name_and_learned():
         [1, 2],
     ):
         assert live.probabilities(form)["up"] > 0.98
-    visits = live.choose(200, x[["age", "one"]])
+    visits = live.choose(x=x[["age", "one"]])
     assert ((visits.arm == "up") == (x.age > 0)).mean() > 0.93
     assert live.summary({"one": 1, "age": -1})["mean"].tolist() == pytest.approx([-1, 1], abs=0.01)
     assert live.log().age[200:].tolist() == x.age.tolist()
@@ -279,8 +284,7 @@ def test_contexts_are_matched_by_name_and_learned():
     assert "400" not in repr(live)
     for call, message in [
         (lambda: live.choose(), "Pass x="),
-        (lambda: live.choose(x=x), r"n=len\(x\)"),
-        (lambda: live.choose(x=x[:2]), r"n=len\(x\)"),
+        (lambda: live.choose(x=np.ones((2, 2))), "a row for each visitor"),
         (lambda: live.choose(2, {"one": 1, "Age": [1, 2]}), "differs in"),
         (lambda: live.choose(2, {"one": 1, "age": [1, np.nan]}), "row 1 has nan"),
     ]:
@@ -392,3 +396,54 @@ def test_rewards_with_several_parts(tmp_path):
     np.testing.assert_array_equal(live.log().amount, [np.nan, 2.5, 3, *[np.nan] * 3])
     for one, other in zip(outcome(opened()), outcome(live), strict=True):
         assert one.equals(other)
+
+
+def test_a_named_update_counts_once():
+    live = beta()
+    live.update("a", trials=5, successes=1, name="Monday")
+    with pytest.raises(ValueError, match="already recorded"):
+        live.update("a", trials=5, successes=1, name="Monday")
+    assert live.totals()["count"].sum() == 5
+
+
+def test_a_refit_checks_totals_too():
+    live = bb.Experiment(bb.Thompson(M.NormalNormal()), 2, seed=0)
+    live.update([0, 1], count=100, mean=[5.5, -2], variance=1)
+    with pytest.raises(ValueError, match="cannot take"):
+        live.refit(BETA)
+
+
+def test_commitment_outlasts_a_retired_arm():
+    live = bb.Experiment(bb.ExploreThenCommit(10), ARMS, seed=0)
+    live.remove_arm("c")
+    live.update(["a", "b"], trials=10, successes=[6, 5])
+    live.update("a", trials=50, successes=0)
+    assert live.probabilities().idxmax() == "a"
+
+
+def test_dats_gives_a_late_arm_an_even_share():
+    live = play(bb.Experiment(bb.DATS(), ARMS, seed=0, horizon=1000), 4, 50)
+    live.add_arm("d")
+    assert live.probabilities()["d"] == pytest.approx(0.25)
+
+
+def test_exp3_survives_rows_discounted_to_nothing():
+    live = bb.Experiment(bb.Discounted(bb.Exp3(), 0.9), ["a", "b"], seed=0)
+    live.update(["a"] * 8000 + ["b"] * 8000, np.arange(16000) % 2)
+    assert np.isfinite(live.probabilities()).all()
+
+
+def test_an_interrupted_call_is_kept_whole(monkeypatch):
+    live = play(beta(), 1)
+    ledger, put_rows = live._recorder.ledger, live._recorder.ledger.put_rows
+
+    def interrupted(rows):
+        monkeypatch.setattr(ledger, "put_rows", put_rows)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ledger, "put_rows", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        play(live, 1)
+    unbroken = play(beta(), 1)
+    unbroken.choose(10)
+    assert outcome(play(live, 2))[0].equals(outcome(play(unbroken, 2))[0])

@@ -1,6 +1,8 @@
 import io
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import stats
@@ -164,3 +166,49 @@ def test_a_saved_log_gives_the_same_estimate_or_names_the_cause(written, read, m
         return
     with pytest.raises(ValueError, match=message):
         bb.estimate(table)
+
+
+def test_history_is_no_evidence_beside_live_choices():
+    live = bb.Experiment(bb.Uniform(), ["a", "b"], seed=0)
+    live.update("a", trials=50_000, successes=1000)
+    visits = live.choose(3000)
+    live.observe(visits.id, visits.id % 10 == 0)
+    assert not live.recommend()
+    assert "left out" in live.recommend().reason
+
+
+def test_unreported_zeros_are_noticed_after_the_first_day():
+    live = beta()
+    for closes in (True, False):
+        visits = live.choose(1000)
+        live.observe(visits.id[rewards_of(visits)], 1)
+        if closes:
+            live.close_pending()
+    assert "unreported" in live.recommend(max_loss=1).reason
+
+
+def test_a_summary_averages_over_the_visitors():
+    def curved(arm, x=None, reward=None):
+        slope = numpyro.sample("slope", dist.Normal(0, 5).expand([2]))
+        numpyro.sample("reward", dist.Normal(slope[arm] * x[:, 0] ** 2, 0.1), obs=reward)
+
+    x = np.random.default_rng(0).normal(size=(400, 1))
+    live = bb.Experiment(bb.Thompson(bb.Model(curved, 2)), seed=0)
+    visits = live.choose(400, x)
+    live.observe(visits.id, (1 + visits.arm) * x[:, 0] ** 2)
+    np.testing.assert_allclose(live.summary()["mean"], np.array([1, 2]) * (x**2).mean(), atol=1e-3)
+    assert live.summary(x[:5])["mean"][0] == pytest.approx((x[:5] ** 2).mean(), abs=1e-3)
+
+
+def test_a_saved_log_keeps_what_an_analysis_must_know():
+    live = beta(["a", "b"])
+    for offer in [None, ["a"]] * 3:
+        visits = live.choose(200, available=offer)
+        live.observe(visits.id, (visits.id % 3 == 0) & (offer is None))
+    saved = pd.read_csv(io.StringIO(live.log().to_csv(index=False)))
+    with pytest.warns(bb.AnalysisWarning, match="not identified"):
+        assert np.isnan(bb.estimate(saved).estimate["b"])
+    assert not live.recommend(max_loss=1)
+    for muddled in (saved[::-1], pd.concat([saved, saved.tail(9)])):
+        with pytest.raises(ValueError, match="repeated or out of order"):
+            bb.estimate(muddled)

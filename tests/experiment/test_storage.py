@@ -11,6 +11,8 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 
@@ -110,9 +112,6 @@ def test_features_and_labels_survive(path):
 
 
 def coin(a=1.0, link=lambda rate: rate):
-    import numpyro
-    import numpyro.distributions as dist
-
     def model(arm, reward=None):
         rate = numpyro.sample("rate", dist.Beta(a, 1).expand([3]))
         numpyro.sample("reward", dist.Bernoulli(rate[arm]), obs=reward)
@@ -146,7 +145,7 @@ def test_switching_policy_keeps_the_rows_and_tells_other_notebooks(path):
     switched = bb.Experiment(policy, ARMS, seed=0, path=path, refit=True)
     log = switched.log().dropna().groupby("arm").reward
     np.testing.assert_allclose(switched.summary()["mean"], (log.sum() + 5) / (log.size() + 10))
-    with pytest.raises(ValueError, match="Another process has switched"):
+    with pytest.raises(ValueError, match="switched elsewhere"):
         stale.choose()
     with pytest.raises(ValueError, match="refit=True"):
         beta(path=path)
@@ -278,3 +277,16 @@ def test_a_larger_model_is_asked_for_on_reopening(path):
     with pytest.raises(ValueError, match="all 4 arms"):
         bb.Experiment(small, seed=0, path=path)
     assert_same(outcome(bb.Experiment(bb.Thompson(large), seed=0, path=path)), outcome(live))
+
+
+def test_a_changed_threshold_on_a_feature_is_noticed(path):
+    def opened(limit):
+        def model(arm, x=None, reward=None):
+            effect = numpyro.sample("effect", dist.Normal().expand([2]))
+            numpyro.sample("reward", dist.Normal(effect[arm] * (x[:, 0] > limit)), obs=reward)
+
+        return bb.Experiment(bb.Thompson(bb.Model(model, 2)), seed=0, path=path)
+
+    opened(30).update([0], [1.0], [[45.0]])
+    with pytest.raises(ValueError, match="differs"):
+        opened(32)

@@ -91,7 +91,7 @@ def test_features_are_matched_by_name():
     )
     with pytest.raises(ValueError, match="differs in 'age'"):
         parts.update([0], [1], x[:1][["one"]])
-    with pytest.raises(ValueError, match=r"x\['age'\] must be any number, but row 0 has nan"):
+    with pytest.raises(ValueError, match=r"x\['age'\] must be finite numbers, but row 0 has nan"):
         parts.update([0], [1], {"age": [np.nan], "one": [1]})
     with pytest.raises(ValueError, match="needs features"):
         parts.summary()

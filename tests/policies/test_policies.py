@@ -64,7 +64,7 @@ def test_contract(name):
     assert jax.tree.structure(padded) == jax.tree.structure(policy)
     for one, other in zip(jax.tree.leaves(padded), jax.tree.leaves(policy), strict=True):
         np.testing.assert_allclose(one, other)
-    arm, probs = decisions(policy, 51)
+    arm, probs, _ = decisions(policy, 51)
     assert arm.min() == 0
     if probs is not None:
         np.testing.assert_allclose(probs.sum(1), 1, rtol=1e-6)

@@ -1,0 +1,352 @@
+"""`Search`, and `search` for the whole loop in one call."""
+
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import jax
+import numpy as np
+import pandas as pd
+
+from bayesbandit import checks, lanes, tables, threefry
+from bayesbandit.core import Problem
+from bayesbandit.experiment.ledger import PENDING, Call, Entry, Ledger, Setup
+from bayesbandit.experiment.storage import File, Transaction
+from bayesbandit.models.fitting import padded_size
+from bayesbandit.policies import AdditiveThompson
+from bayesbandit.policies.architectures import MOST_TRIALS, Searcher
+from bayesbandit.searching.proposing import Exhausted, Options, Proposer
+from bayesbandit.spaces import Product
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_FIRST_FAILURES = 5  # with no success, after which the objective is taken to be broken
+
+
+class Trial(NamedTuple):
+    """A proposed `architecture`, as a dict by slot. `score` is None until it is known."""
+
+    id: int
+    architecture: dict[str, Any]
+    score: float | None = None
+
+
+class Search:
+    """Ask for architectures, train them as you like, and tell their scores.
+
+    Parameters
+    ----------
+    space
+        A `spaces.Product`, or a dict from each slot's name to its options.
+    method
+        The default is `AdditiveThompson()`.
+    minimize
+        Whether lower scores are better.
+    path
+        A SQLite file that holds the trials. The same line resumes the search, and several
+        processes may share it.
+
+    Examples
+    --------
+    >>> run = Search({"width": [16, 32, 64], "depth": [1, 2]})
+    >>> for trial in run.ask(6):
+    ...     run.tell(trial, trial.architecture["width"] - trial.architecture["depth"])
+    >>> run.best.architecture
+    {'width': 64, 'depth': 1}
+    """
+
+    def __init__(
+        self,
+        space: Product | Mapping[str, Any],
+        method: Searcher | None = None,
+        *,
+        minimize: bool = False,
+        seed: int = 0,
+        path: Any = None,
+    ) -> None:
+        self.space = space if isinstance(space, Product) else Product(space)
+        self.method = AdditiveThompson() if method is None else method
+        if not isinstance(self.method, Searcher):
+            raise TypeError(
+                "method must be AdditiveThompson(), CMABNAS(), NaiveSampling(), Evolution() or "
+                f"RandomSearch(), but it is {checks.brief(method)}."
+            )
+        self._seed, self._sign = checks.count("seed", seed, least=0), -1 if minimize else 1
+        self._ledger, self._proposer, self._lock = Ledger(), Proposer(self.space), threading.RLock()
+        self._file = None if path is None else File(path)
+        self._state, self._learned = self._prepared(1), 0
+        goal = {"search": "minimize" if minimize else "maximize"}
+        setup = Setup(self._seed, self.space.labels, None, identity=goal)
+        with self._call() as transaction:
+            if not self._ledger.calls:
+                self._commit(transaction, [Entry(Call("setup", time.time(), setup))])
+            elif (stored := self._ledger.setup).identity != goal or stored.labels != setup.labels:
+                differing = sorted(set(stored.labels) ^ set(setup.labels), key=str)
+                raise ValueError(
+                    f"{path} holds a search with another goal or space (options that differ: "
+                    f"{checks.brief(differing)}). Give the same slots, options and order, and the "
+                    "same minimize=, or use another path."
+                )
+
+    def ask(self, n: int | None = None) -> Any:
+        """Propose a `Trial`, or a list of `n` different ones. The list is short if few are left."""
+        count = 1 if n is None else checks.count("n", n, least=0, most=MOST_TRIALS)
+        slots, trials = self.space.slots, []
+        with self._call() as transaction:
+            first = self._ledger.size // slots
+            state = self._caught_up(first + count)
+            tried = set(map(tuple, self._options().tolist()))
+            proposals: list[Options] = []
+            for number in range(first, first + count):
+                with jax.enable_x64(True):
+                    words = threefry.key_words(self._seed, number)
+                    weights, may_repeat = jax.device_get(_weights(state, words))
+                    try:
+                        rng = np.random.default_rng(words)
+                        options = self._proposer.best(weights, () if may_repeat else tried, rng)
+                    except Exhausted:
+                        if proposals:
+                            break
+                        raise
+                    state = _proposed(state, np.array(options, np.int32))
+                tried.add(options)
+                proposals.append(options)
+                trials.append(Trial(number, self.space.architecture(options)))
+            if proposals:
+                self._commit(transaction, [self._proposal_entry(proposals)])
+        return trials[0] if n is None else trials
+
+    def tell(self, trial: Trial | int, score: Any, *, error: str | None = None) -> None:
+        """Record a trial's score. None, NaN or an infinity is a failure, which ranks last.
+
+        Parameters
+        ----------
+        error
+            What went wrong, to keep in the log.
+        """
+        value = _score(score)
+        with self._call() as transaction:
+            slots, number = self.space.slots, trial.id if isinstance(trial, Trial) else trial
+            number = checks.count("trial", number, least=0)
+            rows = self._ledger.rows[number * slots : (number + 1) * slots].copy()
+            if not len(rows) or rows["rewarded"][0] != PENDING:
+                problem = "already has its score" if len(rows) else "has not been proposed"
+                raise ValueError(f"Trial {number} {problem}. pending() lists those that await one.")
+            rows["reward"], rows["count"], rows["rewarded"] = value, 1, self._ledger.next_call
+            note = None if error is None else str(error).encode(errors="replace").decode()
+            self._commit(transaction, [Entry(Call("observe", time.time(), note), rows)])
+
+    def run(self, objective: Callable[[dict[str, Any]], Any], budget: int) -> Self:
+        """Evaluate until `budget` trials are finished in all, starting with any that are pending.
+
+        An exception in `objective` makes that trial a failure, but if the first five all fail, the
+        last is raised and none is recorded. Ctrl-C stops early, and keeps the finished trials.
+        """
+        if not callable(objective):
+            raise TypeError(f"objective must be a function, but it is {checks.brief(objective)}.")
+        budget = checks.count("budget", budget, most=MOST_TRIALS)
+        waiting, log = self.pending(), self.log()
+        left, has_worked = budget - len(log) + len(waiting), (log["status"] == "done").any()
+        held: list[tuple[Trial, Exception]] = []
+        errors: list[str] = []
+        try:
+            for _ in range(left):
+                trial = waiting.pop(0) if waiting else self.ask()
+                if isinstance(outcome := _evaluated(objective, trial), Exception):
+                    held.append((trial, outcome))
+                else:
+                    self.tell(trial, outcome)
+                    has_worked = True
+                while has_worked and held:
+                    trial, outcome = held.pop(0)
+                    errors.append(f"{type(outcome).__name__}: {outcome}")
+                    self.tell(trial, None, error=errors[-1])
+                if len(held) == _FIRST_FAILURES:
+                    break
+        except Exhausted:
+            pass
+        except KeyboardInterrupt:
+            warnings.warn("The search was interrupted. run() continues it.", stacklevel=2)
+            return self
+        if held:
+            held[-1][1].add_note(
+                f"The first {len(held)} evaluation(s) failed, so the search stopped."
+            )
+            raise held[-1][1]
+        if errors:
+            message = f"{len(errors)} evaluation(s) failed, the first with {errors[0]}. See log()."
+            warnings.warn(message, stacklevel=2)
+        return self
+
+    def pending(self) -> list[Trial]:
+        """The trials that await their scores, such as those cut short by an interruption."""
+        with self._call(write=False):
+            options, numbers = (
+                self._options(),
+                np.flatnonzero(self._firsts()["rewarded"] == PENDING),
+            )
+            return [Trial(int(i), self.space.architecture(options[i])) for i in numbers]
+
+    @property
+    def best(self) -> Trial:
+        """The architecture with the best score, or mean score if it was evaluated again."""
+        with self._call(write=False):
+            options, scores = self._options(), pd.Series(self._firsts()["reward"][:, 0])
+        if scores.isna().all():
+            raise ValueError("No trial has a score yet. Use tell() or run().")
+        means = scores.groupby(
+            np.unique(options, axis=0, return_inverse=True)[1].ravel()
+        ).transform("mean")
+        number = int((self._sign * means).idxmax())
+        return Trial(number, self.space.architecture(options[number]), float(means[number]))
+
+    def log(self) -> pd.DataFrame:
+        """A row for each trial: its `score`, its `status`, any `error`, and its options."""
+        with self._call(write=False):
+            rows, options, calls = self._firsts(), self._options(), self._ledger.calls
+        scores, waits = rows["reward"][:, 0], rows["rewarded"] == PENDING
+        columns: dict[Any, Any] = {
+            "score": scores,
+            "status": np.where(waits, "pending", np.where(np.isnan(scores), "failed", "done")),
+            "error": [calls[call - 1].details if call else None for call in rows["rewarded"]],
+        }
+        for slot, (name, own) in enumerate(self.space.choices.options.items()):
+            columns[f"slot_{name}" if name in columns else name] = [
+                own[i] for i in options[:, slot]
+            ]
+        return pd.DataFrame(columns).rename_axis("trial")
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Plot each trial's score, and the best so far."""
+        from bayesbandit import plots
+
+        return plots.trials(self.log(), self._sign < 0, ax)
+
+    def __repr__(self) -> str:
+        log = self.log()
+        counts = ", ".join(f"{n} {status}" for status, n in log["status"].value_counts().items())
+        best = f"\nBest: {self.best}" if log["score"].notna().any() else ""
+        method = type(self.method).__name__
+        return f"Search of {self.space!r} by {method}: {counts or 'no trials'}{best}"
+
+    @contextmanager
+    def _call(self, write: bool = True) -> Iterator[Transaction | None]:
+        with (
+            self._lock,
+            self._file.transaction(self._ledger, write) if self._file else nullcontext() as held,
+        ):
+            yield held
+
+    def _commit(self, transaction: Transaction | None, entries: list[Entry]) -> None:
+        if transaction is not None:
+            transaction.commit(self._ledger, entries, None)
+        self._ledger.add(entries, len(self._ledger.calls), 0)
+        if transaction is not None:
+            transaction.acknowledge()
+
+    def _firsts(self) -> np.ndarray:
+        """A trial has a row for each slot, all with its score. These are the first of each."""
+        return self._ledger.rows[:: self.space.slots]
+
+    def _options(self) -> np.ndarray:
+        return self._ledger.rows["arm"].reshape(-1, self.space.slots) - self.space.starts
+
+    def _proposal_entry(self, proposals: list[Options]) -> Entry:
+        arms = (np.array(proposals) + self.space.starts).ravel()
+        rows = np.zeros(arms.size, self._ledger.setup.row_type)
+        rows["id"], rows["arm"] = self._ledger.size + np.arange(arms.size), arms
+        rows["round"], rows["call"] = rows["id"] // self.space.slots, self._ledger.next_call
+        rows["vector"], rows["propensity"], rows["reward"] = -1, np.nan, np.nan
+        return Entry(Call("choose", time.time()), rows)
+
+    def _prepared(self, trials: int) -> Searcher:
+        room = min(
+            padded_size(checks.count("the number of trials", trials, 0, MOST_TRIALS), 4, 256),
+            MOST_TRIALS,
+        )
+        problem = Problem(self.space.labels, self.space, horizon=room, live=True)
+        return self.method.prepare(problem).as_arrays()
+
+    def _caught_up(self, trials: int) -> Searcher:
+        """The method after all the ledger's calls, with room for this many trials."""
+        state, learned = self._state, self._learned
+        if trials > len(state.trials.scores):
+            state, learned = self._prepared(trials), 0
+        rows, options = self._firsts(), self._options().astype(np.int32)
+        scores = np.nan_to_num(self._sign * rows["reward"][:, 0], nan=-np.inf)
+        scored = np.flatnonzero(rows["rewarded"] > learned)
+        with jax.enable_x64(True):
+            for number in np.flatnonzero(rows["call"] > learned):
+                state = _proposed(state, options[number])
+            for number in scored[rows["rewarded"][scored].argsort()]:
+                state = _scored(state, number, scores[number])
+        self._state, self._learned = state, len(self._ledger.calls)
+        return state
+
+
+def search(
+    space: Product | Mapping[str, Any],
+    objective: Callable[[dict[str, Any]], Any],
+    budget: int,
+    *,
+    method: Searcher | None = None,
+    minimize: bool = False,
+    seed: int = 0,
+    path: Any = None,
+) -> Search:
+    """Find an architecture with a high `objective(architecture)`, in `budget` evaluations.
+
+    The other arguments are those of `Search`, which it returns. See `Search.run` for failures.
+
+    Examples
+    --------
+    >>> space = {"width": range(8, 129, 8), "depth": [1, 2, 3, 4]}
+    >>> found = search(space, lambda net: -abs(net["width"] - 48) - net["depth"], budget=40)
+    >>> found.best.architecture
+    {'width': 48, 'depth': 1}
+    """
+    return Search(space, method, minimize=minimize, seed=seed, path=path).run(objective, budget)
+
+
+def _evaluated(objective: Callable[[dict[str, Any]], Any], trial: Trial) -> float | Exception:
+    try:
+        score = objective(dict(trial.architecture))
+    except Exception as error:
+        return error
+    if math.isnan(value := _score(score)):
+        return ValueError(f"objective must return a finite number, but it gave {score}.")
+    return value
+
+
+def _score(given: Any) -> float:
+    """A number, or NaN for a failure."""
+    if given is None or given is pd.NA:
+        return math.nan
+    if (
+        isinstance(given, str)
+        or not hasattr(given, "__float__")
+        or math.prod(getattr(given, "shape", ())) != 1
+    ):
+        raise TypeError(f"A score must be one number, but it is {checks.brief(given)}.")
+    value = float(given.item() if hasattr(given, "item") else given)
+    return value if abs(value) <= tables.LARGEST else math.nan
+
+
+@lanes.jit
+def _weights(state: Searcher, words: jax.Array) -> Any:
+    return state.weights(threefry.wrap(words))
+
+
+@lanes.jit
+def _proposed(state: Searcher, options: jax.Array) -> Searcher:
+    return state.proposed(options)
+
+
+@lanes.jit
+def _scored(state: Searcher, number: jax.Array, score: jax.Array) -> Searcher:
+    return state.scored(number, score)
