@@ -238,7 +238,7 @@ def test_an_arm_that_was_never_pulled():
             ({"propensity": value}, f"propensity must be .*row 4 has {value}")
             for value in (-0.69, 0, 1.5, np.nan)
         ],
-        ({"reward": np.nan}, "reward must be any number, but row 4"),
+        ({"reward": np.nan}, "reward must be finite numbers, but row 4"),
         ({"arm": np.nan}, "arm is missing in row 4"),
         ({"p_0": 0.99}, "row 4 do not sum to 1"),
         ({"propensity": 0.99}, "row 4 disagree"),

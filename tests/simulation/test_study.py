@@ -220,7 +220,7 @@ def test_interrupt_stops_the_workers():
         ({"policies": {}}, "policies is empty"),
         ({"policies": {"u": bb.UCB}}, r"policies\['u'\] must be a policy"),
         ({"environment": [0.1, 0.2]}, "environment must be"),
-        ({"environment": bb.envs.Gaussian([0, 1])}, "rewards that are 0 or 1.*can be any number"),
+        ({"environment": bb.envs.Gaussian([0, 1])}, "rewards that are 0 or 1.*can be finite numbers"),
         ({"environment": bb.envs.Bernoulli(np.zeros((5, 2)))}, "Pass replicates=5"),
         (
             {"policies": bb.Thompson(bb.models.BetaBernoulli(arms=2))},
