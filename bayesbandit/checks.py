@@ -12,6 +12,10 @@ MOST_ARMS = 1_000_000
 Labels = tuple[Hashable, ...]
 
 
+class StorageError(OSError):
+    """A stored experiment, search or study could not be read or written. Nothing in it changed."""
+
+
 def count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
     """A whole number. `1e6` counts as one."""
     if hasattr(value, "item") and np.ndim(value) == 0:

@@ -31,7 +31,7 @@ def macro_space(table, capped):
 
 
 def evaluations_to_goal(policies, table, capped=False, rounds=200, replicates=200):
-    """To the top 0.1%, or under the cap to the optimum; infinite for a run that never gets there."""
+    """To the top 0.1%, or under the cap to the optimum; infinite where a run never gets there."""
     world = bb.envs.Architectures(macro_space(table, capped), table[["acc1", "acc2", "acc3"]])
     result = bb.simulate(
         policies, world, rounds=rounds, replicates=replicates, seed=0, record=rounds, progress=False

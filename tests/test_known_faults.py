@@ -87,13 +87,13 @@ def test_arms_are_ranked_by_mean_reward(model):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_number_that_is_not_finite_changes_nothing(bad):
     live = bb.Experiment(bb.Thompson(M.LinearGaussian()), 2, seed=0)
-    ids = live.choose(3, np.ones((3, 2))).id
+    ids, before = live.choose(3, np.ones((3, 2))).id, live.summary()
     with pytest.raises(ValueError, match=f"row 1 has {bad}"):
         live.observe(ids, [1, bad, 0])
     with pytest.raises(ValueError, match=rf"x\[1, 0\] is {bad}"):
         live.update([0, 1, 0], [1, 1, 0], [[1, 1], [bad, 1], [0, 0]])
     assert len(live.log()) == len(live.pending()) == 3
-    assert live.summary()["mean"].tolist() == [0, 0]
+    assert live.summary().equals(before)
 
 
 @pytest.mark.parametrize("rounds", [1, 10_000])

@@ -11,11 +11,10 @@ import numpy as np
 
 from bayesbandit import checks, tables
 from bayesbandit.core import Policy, Space, Support
-from bayesbandit.experiment import identity
 from bayesbandit.experiment.deployment import Deployment, State, modelled
 from bayesbandit.experiment.ledger import Call, Entry, Features, Ledger, Setup
 from bayesbandit.experiment.storage import Checkpoint, File, Transaction
-from bayesbandit.models import Model, observations
+from bayesbandit.models import Model, identity, observations
 
 _CHECKPOINT_SECONDS = 0.25  # about the most learning that reopening has to repeat
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesbandit import checks
+from bayesbandit.checks import StorageError
 from bayesbandit.experiment.ledger import PENDING, Call, Entry, Features, Ledger, Setup
 
 FORMAT = 1
@@ -40,10 +41,6 @@ _ADVICE = {
     "SQLITE_NOTADB": "It is not a bayesbandit experiment. Choose another path.",
     "SQLITE_CORRUPT": "The file is damaged or cut short. Restore it from a copy.",
 }
-
-
-class StorageError(OSError):
-    """An experiment's file could not be read or written. The call changed nothing."""
 
 
 class Checkpoint(NamedTuple):

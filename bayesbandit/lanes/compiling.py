@@ -21,11 +21,17 @@ def jit(function: Callable[..., Any], *, tiny: bool = False, static: tuple[int, 
 
     Use it for every outermost call. It starts no backend until then.
     """
-    return wraps(function)(lambda *arguments: _compiled(function, tiny, static)(*arguments))
+    return wraps(function)(lambda *values: _compiled(function, tiny, static, on_cpu())(*values))
+
+
+def on_cpu() -> bool:
+    """Whether this thread's computations go to a CPU."""
+    device = jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
 
 
 @lru_cache(maxsize=256)
-def _compiled(function: Callable[..., Any], tiny: bool, static: tuple[int, ...]) -> Any:
+def _compiled(function: Callable[..., Any], tiny: bool, static: tuple[int, ...], cpu: bool) -> Any:
     @wraps(function)
     def locked(*arguments: Any) -> Any:
         with TRACING, jax.default_matmul_precision("highest"):
@@ -38,5 +44,4 @@ def _compiled(function: Callable[..., Any], tiny: bool, static: tuple[int, ...])
         # In JAX 0.10.2, YNNPACK's fusions get some large broadcast reductions wrong.
         "xla_cpu_experimental_ynn_fusion_type": "",
     }
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(locked, static_argnums=static, compiler_options=options if on_cpu else None)
+    return jax.jit(locked, static_argnums=static, compiler_options=options if cpu else None)

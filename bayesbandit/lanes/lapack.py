@@ -7,11 +7,11 @@ When every thread does so at once, as ours would, the process hangs for good.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+from bayesbandit.lanes import compiling
 from bayesbandit.lanes.values import Lanes, count_lanes, is_lanes
 
 _ON_MATRICES = frozenset({"cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"})
@@ -24,7 +24,7 @@ def is_risky(equation: Any, operands: Sequence[Any]) -> bool:
         batched = is_lanes(operands[0]) or equation.invars[0].aval.ndim > 2
     else:
         batched = count_lanes(operands) is not None and _calls_lapack(equation)
-    return batched and jax.default_backend() == "cpu"
+    return batched and compiling.on_cpu()
 
 
 def in_turn(equation: Any, bind: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:

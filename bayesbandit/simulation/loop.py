@@ -64,7 +64,7 @@ class State(NamedTuple):
     carries: dict[str, Array]
 
 
-def draw_instances(plan: Plan, environment: Environment, seed: Array, first: Array) -> Any:
+def draw_instances(plan: Plan, first: Array, environment: Environment, seed: Array) -> Any:
     """A block's environments and streams. Run in 64-bit mode, so precision cannot change them."""
 
     def draw(replicate: Array) -> tuple[Environment, dict[str, Array]]:
@@ -78,7 +78,7 @@ def draw_instances(plan: Plan, environment: Environment, seed: Array, first: Arr
     return drawn if plan.float64 else jax.tree.map(_narrowed, drawn)
 
 
-def begin(plan: Plan, policy: Policy, space: Space, instances: Any) -> State:
+def begin(plan: Plan, instances: Any, policy: Policy, space: Space) -> State:
     """A block's state before its first round."""
     environment, streams = instances
     policy = lanes.vmap(lambda p, key: p.reset(threefry.wrap(key)))(policy, streams["reset"])

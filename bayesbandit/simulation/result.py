@@ -1,9 +1,9 @@
 """What a simulation returns."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -12,7 +12,7 @@ from bayesbandit.analysis import StopRule
 from bayesbandit.analysis import log as logs
 from bayesbandit.beliefs.weighted import NOT_FINITE
 from bayesbandit.core import Environment, Problem
-from bayesbandit.simulation.runner import Run
+from bayesbandit.simulation.loop import Plan
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -24,45 +24,44 @@ class Result:
 
     Attributes
     ----------
-    metrics
-        An xarray Dataset of the environment's metrics, by policy, replicate and round.
-    pulls
-        How often each arm was pulled, by policy, replicate and arm.
-    diagnostics
-        For approximate posteriors, counts by policy and replicate: `refits`, `poor_fits`, and each
-        kind of trouble. For `DATS`, which arms it `removed`.
     precision
         "float32" or "float64".
     """
 
     def __init__(
         self,
-        runs: list[Run],
+        outputs: dict[Hashable, dict[str, np.ndarray]],
         problem: Problem,
         marks: np.ndarray,
         environment: Environment,
         stop: StopRule | None,
+        plan: Plan,
     ) -> None:
-        import xarray as xr
-
         self._problem, self._environment, self._stop = problem, environment, stop
-        self._measure = environment.measure
-        self._rows, self._batch = {run.name: run.rows for run in runs}, runs[0].plan.batch
-        self.precision = "float64" if runs[0].plan.float64 else "float32"
-        coords = {"policy": _index(self._rows), "replicate": np.arange(runs[0].replicates)}
-        sums = {
-            name: (
-                ("policy", "replicate", "round"),
-                _stacked([run.metrics.pop(name) for run in runs]).transpose(0, 2, 1),
-            )
-            for name in list(runs[0].metrics)
-        }
-        self.metrics = xr.Dataset(sums, coords | {"round": marks})
-        self.diagnostics = _diagnostics(runs).assign_coords(coords)
-        if "arm" in self.diagnostics.dims:
-            self.diagnostics = self.diagnostics.assign_coords(arm=_index(problem.labels))
-        pulls = _stacked([run.pulls for run in runs])
-        self.pulls = xr.DataArray(pulls, coords | {"arm": _index(problem.labels)}, name="pulls")
+        self._measure, self._marks, self._batch = environment.measure, marks, plan.batch
+        self.precision = "float64" if plan.float64 else "float32"
+        self._rows = {name: _under("rows", found) for name, found in outputs.items()}
+        self._metrics = _stacked([_under("metrics", found) for found in outputs.values()])
+        self._diagnostics = _stacked([_under("diagnostics", found) for found in outputs.values()])
+        self._pulls = _stacked([*outputs.values()])["pulls"]
+
+    @cached_property
+    def metrics(self) -> "xr.Dataset":
+        """The environment's metrics, by policy, replicate and round."""
+        return self._labelled(self._metrics, "round", self._marks)
+
+    @cached_property
+    def pulls(self) -> "xr.DataArray":
+        """How often each arm was pulled, by policy, replicate and arm."""
+        return self._labelled({"pulls": self._pulls}, "arm", self._arms)["pulls"]
+
+    @cached_property
+    def diagnostics(self) -> "xr.Dataset":
+        """By policy and replicate, for approximate posteriors: counts of `refits`, `poor_fits` and
+        each kind of trouble. For `DATS`: which arms it `removed`.
+        """
+        shown = {k: v for k, v in self._diagnostics.items() if not k.startswith(NOT_FINITE)}
+        return self._labelled(shown, "arm", self._arms)
 
     @property
     def regret(self) -> "xr.DataArray":
@@ -91,20 +90,17 @@ class Result:
         baseline
             A policy's name. The default is the policy with the lowest regret.
         """
-        final = self.metrics.isel(round=-1)
-        regret = pd.DataFrame(final[self._measure].values.T)
-        names = list(self._rows)
-        base = regret.mean().argmin() if baseline is None else names.index(self._known(baseline))
-        difference = regret.sub(regret[base], axis=0)
-        table = pd.DataFrame(
-            {self._measure: regret.mean(), "se": regret.sem(), "median": regret.median()}
-        )
-        if "best" in final:
-            table["best_share"] = final["best"].values.mean(axis=1) / self._problem.horizon
-        table["difference"], table["difference_se"] = difference.mean(), difference.sem()
-        if "poor_fits" in self.diagnostics:
-            table["poor_fit_share"] = (self.diagnostics["poor_fits"].values > 0).mean(axis=1)
-        return table.set_axis(pd.Index(names, name="policy", tupleize_cols=False))
+        final, names = self._metrics[self._measure][..., -1], list(self._rows)
+        means = final.mean(axis=1)
+        base = means.argmin() if baseline is None else names.index(self._known(baseline))
+        table = {self._measure: means, "se": _standard_error(final), "median": np.median(final, 1)}
+        if "best" in self._metrics:
+            table["best_share"] = self._metrics["best"][..., -1].mean(axis=1) / self._marks[-1]
+        difference = final - final[base]
+        table |= {"difference": difference.mean(1), "difference_se": _standard_error(difference)}
+        if "poor_fits" in self._diagnostics:
+            table["poor_fit_share"] = (self._diagnostics["poor_fits"] > 0).mean(axis=1)
+        return pd.DataFrame(table, self._policies)
 
     def stopping(self) -> pd.DataFrame:
         """How the rule given as `stop=` did, by policy.
@@ -117,22 +113,16 @@ class Result:
             raise ValueError(
                 "No stopping rule was watched. Run simulate again with stop=StopRule()."
             )
-        stopped, rounds = (
-            self.diagnostics["winner"].values >= 0,
-            self.diagnostics["stop_round"].values,
-        )
-        right = self.diagnostics["winner_lead"].values + self._stop.margin > 0
+        stopped, rounds = self._diagnostics["winner"] >= 0, self._diagnostics["stop_round"]
+        right = self._diagnostics["winner_lead"] + self._stop.margin > 0
         table: dict[str, Any] = {}
         for name, share in (("power", stopped & right), ("wrong", stopped & ~right)):
-            table |= {
-                name: share.mean(axis=1),
-                f"{name}_se": pd.DataFrame(share * 1.0).sem(axis=1).values,
-            }
+            table |= {name: share.mean(axis=1), f"{name}_se": _standard_error(share)}
         table["median_round"] = np.quantile(
             np.where(stopped, rounds, np.inf), 0.5, axis=1, method="lower"
         )
         table["mean_round"] = rounds.mean(axis=1)
-        return pd.DataFrame(table, pd.Index(list(self._rows), name="policy", tupleize_cols=False))
+        return pd.DataFrame(table, self._policies)
 
     def plot(
         self,
@@ -187,16 +177,15 @@ class Result:
         """
         only = next(iter(self._rows))
         rows = self._rows[only if policy is None and len(self._rows) == 1 else self._known(policy)]
-        if rows is None:
+        if not rows:
             raise ValueError("No log was kept. Run simulate again with log=True.")
-        replicate = checks.count("replicate", replicate, least=0, most=len(rows.arm) - 1)
-        valid = rows.valid[replicate]
-        order = np.argsort(rows.round[replicate][valid], kind="stable")  # rewards may come late
-        rows = jax.tree.map(lambda column: column[replicate][valid][order], rows)
-        arm, reward, x, probs = rows.arm, rows.reward, rows.x, rows.probs
-        labels = self._problem.labels
-        columns = {"arm": _index(labels)[arm]}
-        for name, values in (reward if isinstance(reward, dict) else {"reward": reward}).items():
+        replicate = checks.count("replicate", replicate, least=0, most=len(rows["arm"]) - 1)
+        valid = rows["valid"][replicate]
+        order = np.argsort(rows["round"][replicate][valid], kind="stable")  # rewards may come late
+        rows = {name: column[replicate][valid][order] for name, column in rows.items()}
+        arm, x, probs, labels = rows["arm"], rows.get("x"), rows.get("probs"), self._problem.labels
+        columns = {"arm": self._arms[arm]}
+        for name, values in (_under("reward", rows) or {"reward": rows["reward"]}).items():
             columns[name] = values.astype(float)
         columns["propensity"] = np.full(arm.size, np.nan)
         if probs is not None:
@@ -205,12 +194,27 @@ class Result:
             columns |= {
                 f"p_{label}": p for label, p in zip(labels, probs.T.astype(float), strict=True)
             }
-        columns["batch"] = rows.round.astype(np.int64) // self._batch
+        columns["batch"] = rows["round"].astype(np.int64) // self._batch
         if self._problem.space.slots > 1:
-            columns["round"] = rows.round.astype(np.int64)
+            columns["round"] = rows["round"].astype(np.int64)
         table = logs.with_features(columns, x, self._problem.x_names)
         table.attrs["context_free"] = x is None
         return table
+
+    @property
+    def _policies(self) -> pd.Index:
+        return tables.arm_index(self._rows, "policy")
+
+    @property
+    def _arms(self) -> np.ndarray:
+        return tables.arm_index(self._problem.labels).to_numpy()
+
+    def _labelled(self, arrays: dict[str, np.ndarray], last: str, labels: Any) -> "xr.Dataset":
+        import xarray as xr
+
+        axes = {"policy": self._policies.to_numpy(), "replicate": np.arange(self._pulls.shape[1])}
+        axes |= {last: labels} if any(array.ndim > 2 for array in arrays.values()) else {}
+        return xr.Dataset({k: ([*axes][: v.ndim], v) for k, v in arrays.items()}, axes)
 
     def _known(self, policy: Any) -> Hashable:
         if policy not in self._rows:
@@ -220,7 +224,7 @@ class Result:
         return policy
 
     def _title(self) -> str:
-        replicates = self.metrics.sizes["replicate"]
+        replicates = self._pulls.shape[1]
         name, rounds = self._measure.capitalize(), self._problem.horizon
         return f"{name} after {rounds:,} rounds, over {replicates:,} replicates"
 
@@ -231,27 +235,24 @@ class Result:
         return tables.as_html(self._title(), self.summary())
 
 
-def _diagnostics(runs: list[Run]) -> "xr.Dataset":
-    """Every policy's diagnostics, with zeros for the policies that lack one."""
-    import xarray as xr
-
-    examples = {name: values for run in runs for name, values in run.diagnostics.items()}
-    return xr.Dataset(
-        {
-            name: (
-                ("policy", "replicate", "arm")[: example.ndim + 1],
-                np.stack([run.diagnostics.get(name, 0 * example) for run in runs]),
-            )
-            for name, example in examples.items()
-            if not name.startswith(NOT_FINITE)
-        }
-    )
+def _under(group: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Take out the arrays whose names start with `group/`."""
+    names = [name for name in arrays if name.startswith(f"{group}/")]
+    return {name.partition("/")[2]: arrays.pop(name) for name in names}
 
 
-def _index(labels: Iterable[Hashable]) -> np.ndarray:
-    """Labels as an array that keeps their types."""
-    return pd.Index(list(labels), tupleize_cols=False).to_numpy()
+def _stacked(each: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Move every policy's arrays into one by name, with zeros for the policies that lack it."""
+    stacked = {}
+    for name in dict.fromkeys(name for arrays in each for name in arrays):
+        found: list[Any] = [arrays.pop(name, None) for arrays in each]
+        example = next(array for array in found if array is not None)
+        found = [np.zeros_like(example) if array is None else array for array in found]
+        stacked[name] = example[None] if len(each) == 1 else np.stack(found)
+    return stacked
 
 
-def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
-    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
+def _standard_error(values: np.ndarray) -> np.ndarray:
+    """Of each row's mean."""
+    size = values.shape[1]
+    return values.std(axis=1, ddof=1) / size**0.5 if size > 1 else np.full(len(values), np.nan)

@@ -1,7 +1,5 @@
 """Run blocks of replicates on every core, in calls short enough for Ctrl-C and a progress bar."""
 
-import math
-import os
 import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -12,69 +10,38 @@ import numpy as np
 
 from bayesbandit import lanes, threefry
 from bayesbandit.beliefs.weighted import density_error
-from bayesbandit.core import Environment, Policy, Space
-from bayesbandit.simulation import loop
-from bayesbandit.simulation.loop import Plan
+from bayesbandit.core import Environment, Policy, Rows, Space
+from bayesbandit.simulation import checkpoints, loop
+from bayesbandit.simulation.checkpoints import Arrays, Checkpoint
+from bayesbandit.simulation.devices import Devices
+from bayesbandit.simulation.loop import Plan, State
 
 _CALL_SECONDS = 0.15
-_GROWTH = 32  # the most that a call may outgrow the one that was timed
-_CACHE_CELLS, _MOST_LANES, _FEWEST_LANES = 10_240, 1024, 64
-_PIECE_CELLS, _BATCH_CELLS = 2**16, 2**24
-_ACCELERATOR_SCALE = 512
-_TINY_CELLS = 256
+_GROWTH, _FIRST_GROWTH = 32, 1024  # the most that a call may outgrow the one that was timed
 
 
 class SimulationError(ArithmeticError):
     """A simulation met a number that is not finite, or an arm that does not exist."""
 
 
-def count_workers() -> int:
-    """The threads to use: one for each core, or one to feed an accelerator."""
-    if jax.default_backend() != "cpu":
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-class Shape(NamedTuple):
-    """A round handles about `width` numbers. `alone` gives each replicate its own block, and
-    the environment keeps `stored` numbers for each.
-    """
-
-    width: int
-    replicates: int
-    batch: int
-    alone: bool
-    stored: int
-
-
 class Study(NamedTuple):
-    """What all policies' runs have in common. `marks` are the rounds to record."""
+    """What all policies' runs have in common.
+
+    Attributes
+    ----------
+    replicates
+        Those that this process plays.
+    marks
+        The rounds to record.
+    """
 
     environment: Environment
     space: Space
     seed: int
     rounds: int
-    replicates: int
+    replicates: range
     marks: np.ndarray
-
-
-def make_plan(shape: Shape, workers: int, log: bool, float64: bool) -> Plan:
-    """Size blocks to fit the cache and to keep every worker busy."""
-    width, replicates, batch, alone, stored = shape
-    scale = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_SCALE
-    most = scale * min(max(_CACHE_CELLS // width, _FEWEST_LANES), _MOST_LANES)
-    most = max(
-        1, min(most, _BATCH_CELLS * math.isqrt(scale) // (batch * (width + 4) + stored // 4))
-    )
-    most = 1 if alone else most
-    blocks = math.ceil(replicates / most / workers) * workers
-    size = math.ceil(replicates / blocks)
-    size = size if size < 16 else -(-size // 16) * 16  # whole SIMD vectors
-    pieces = math.ceil(batch / max(1, scale * _PIECE_CELLS // (size * width)))
-    stops = max(1, min(128, _BATCH_CELLS // (size * batch * (width + 4)))) if log else 128
-    piece = math.ceil(batch / pieces)
-    tiny = size * piece * width < _TINY_CELLS and not alone
-    return Plan(size, batch, piece, stops, log, float64, tiny)
+    devices: Devices
 
 
 class Run:
@@ -82,70 +49,99 @@ class Run:
 
     Attributes
     ----------
-    metrics
-        Cumulative sums `[marks, replicates]` by name.
-    pulls
-        `[replicates, arms]`.
-    diagnostics
-        The policy's, `[replicates]` or `[replicates, arms]` by name.
-    rows
-        With a log, every row, as `[replicates, rows, ...]`.
+    outputs
+        Arrays with a row for each replicate: "pulls" by arm, "metrics/<name>" by mark,
+        "diagnostics/<name>", and with a log "rows/<field>" by batch and row.
     """
 
-    def __init__(self, name: Any, policy: Policy, study: Study, plan: Plan) -> None:
-        self.name, self.policy, self.plan = name, policy, plan
-        self.environment, self.space, seed, self.rounds, self.replicates, marks = study
-        self.seed = threefry.key_words(seed)
-        self.marks = -(-marks // plan.batch)
-        self.metrics: dict[str, np.ndarray] = {}
-        self.diagnostics: dict[str, np.ndarray] = {}
-        self.pulls = np.zeros((self.replicates, self.space.arms), np.int64)
-        self.rows: Any = None
-        self.done = 0
-        self._stride = 1
-        self._lock = threading.Lock()
+    def __init__(self, number: int, name: Any, policy: Policy, study: Study, plan: Plan) -> None:
+        self.number, self.name, self.policy, self.study, self.plan = (
+            number,
+            name,
+            policy,
+            study,
+            plan,
+        )
+        self.outputs: Arrays = {}
+        self.checkpoint: Checkpoint | None = None
+        self.marks = -(-study.marks // plan.batch)
+        self.steps, self.done = int(self.marks[-1]), 0
+        self._stride, self._lock = 1, threading.Lock()
+        self._finished = np.zeros(len(study.replicates), bool)
 
-    def play_block(self, first: int, cancelled: threading.Event) -> None:
-        """Play the replicates from `first` to the end, unless cancelled."""
-        plan, step, steps = self.plan, 0, int(self.marks[-1])
-        tiny = plan.tiny
-        compiled = {
-            f: lanes.jit(f, tiny=tiny, static=(0,))
-            for f in (loop.draw_instances, loop.begin, loop.advance)
-        }
-        real = slice(first, min(first + plan.lanes, self.replicates))
-        with jax.enable_x64(True):
-            instances = compiled[loop.draw_instances](
-                plan, self.environment, self.seed, np.int32(first)
-            )
-        with jax.enable_x64(plan.float64):
-            state = compiled[loop.begin](plan, self.policy, self.space, instances)
-            while step < steps and not cancelled.is_set():
-                stops = self._next_stops(step)
-                padded = np.zeros(plan.stops, np.int32)
-                padded[: stops.size] = stops
-                began = time.perf_counter()
-                state, recorded, diagnostics = compiled[loop.advance](
-                    plan, state, np.int32(step), padded, np.int32(stops.size), np.int32(self.rounds)
-                )
-                fault, (totals, rows), diagnostics = self._fetch(
-                    (state.fault, recorded, diagnostics), real
-                )
-                if error := density_error(
-                    diagnostics, f" in replicate {first} of policy {self.name!r}"
-                ):
-                    raise error
-                played, step = int(stops[-1]) - step, int(stops[-1])
-                self._retime(played, time.perf_counter() - began)
-                self._check(fault, {k: v[stops.size - 1] for k, v in totals.items()}, first)
-                self._store(real, stops, totals, rows, played)
-                for name, values in diagnostics.items():
-                    shape = (self.replicates, *values.shape[:-1])
-                    self.diagnostics.setdefault(name, np.zeros(shape))[real] = values.T
-            self.pulls[real] = self._fetch(state.pulls, real).T
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Take the finished blocks from `checkpoint`, and save to it from now on."""
+        self.checkpoint, own = checkpoint, self.study.replicates
+        for block, outputs in checkpoint.finished(self.number):
+            if wanted := range(max(block.start, own.start), min(block.stop, own.stop)):
+                rows = slice(wanted.start - block.start, wanted.stop - block.start)
+                self._put(wanted, {name: values[rows] for name, values in outputs.items()})
+                self._finished[self._rows(wanted)] = True
+
+    def blocks(self) -> list[range]:
+        """The replicates still to play, in the groups that all devices play at once."""
+        own, size = self.study.replicates, self.plan.lanes * self.study.devices.count
+        blocks = (own[first : first + size] for first in range(0, len(own), size))
+        return [block for block in blocks if not self._finished[self._rows(block)].all()]
+
+    def program(self) -> str:
+        """A digest of the traced code and the numbers of one replicate, to tell studies apart."""
+        plan = Plan(1, 1, 1, 1, log=False, float64=True, tiny=False)
+        parts = self.policy, self.study.environment, self.study.space
+
+        def play(policy: Policy, environment: Environment, space: Space, i: Any, seed: Any) -> Any:
+            state = loop.begin(plan, loop.draw_instances(plan, i, environment, seed), policy, space)
+            return loop.advance(plan, state, i, i[None], i, i)
+
+        with jax.enable_x64(True), lanes.TRACING:
+            traced = jax.jit(play).trace(*parts, np.int32(0), np.zeros(2, np.uint32))
+            code = traced.lower(lowering_platforms=("cpu",)).as_text().encode()
+        return checkpoints.digest(code, *jax.tree.leaves(parts))
+
+    def play_block(self, block: range, cancelled: threading.Event) -> None:
+        """Play these replicates to the end, unless cancelled."""
+        plan, study, devices = self.plan, self.study, self.study.devices
+        with jax.default_device(devices.first):
+            with jax.enable_x64(True):
+                firsts, seed = devices.firsts(block.start, plan), threefry.key_words(study.seed)
+                instances = devices.call(loop.draw_instances, plan, firsts, study.environment, seed)
+            with jax.enable_x64(plan.float64):
+                state = devices.call(loop.begin, plan, instances, self.policy, study.space)
+                (state, step), saved = self._unpaused(block, state), time.perf_counter()
+                while step < self.steps and not cancelled.is_set():
+                    state, step = self._advance(block, state, step)
+                    is_due = time.perf_counter() - saved > checkpoints.SAVE_SECONDS
+                    if step < self.steps and (is_due or cancelled.is_set()):
+                        self._save(block, state, step)
+                        saved = time.perf_counter()
+                if step == self.steps:
+                    self._put(block, {"pulls": devices.fetch(state.pulls, plan, len(block)).T})
+                    self._save(block, None, step)
+
+    def _advance(self, block: range, state: State, step: int) -> tuple[State, int]:
+        plan, devices, stops = self.plan, self.study.devices, self._next_stops(step)
+        padded = np.zeros(plan.stops, np.int32)
+        padded[: stops.size] = stops
+        when = np.int32(step), padded, np.int32(stops.size), np.int32(self.study.rounds)
+        began = time.perf_counter()
+        state, recorded, diagnostics = devices.call(loop.advance, plan, state, *when)
+        fault, (totals, rows), diagnostics = devices.fetch(
+            (state.fault, recorded, diagnostics), plan, len(block)
+        )
+        played = int(stops[-1]) - step
+        self._retime(played, time.perf_counter() - began)
+        where = f" in replicate {block.start} of policy {self.name!r}"
+        if error := density_error(diagnostics, where):
+            raise error
+        self._check(fault, {k: v[stops.size - 1] for k, v in totals.items()}, block.start)
+        self._store(block, stops, totals, rows)
+        self._put(block, {f"diagnostics/{k}": v.T.astype(float) for k, v in diagnostics.items()})
+        with self._lock:
+            self.done += played * len(block)
+        return state, step + played
 
     def _next_stops(self, step: int) -> np.ndarray:
-        end = min(step + self._stride, int(self.marks[-1]))
+        end = min(step + self._stride, self.steps)
         if self.plan.log:
             return np.arange(step + 1, min(end, step + self.plan.stops) + 1)
         low, high = np.searchsorted(self.marks, [step + 1, end])
@@ -153,18 +149,7 @@ class Run:
 
     def _retime(self, steps: int, seconds: float) -> None:
         fitting = steps * _CALL_SECONDS / max(seconds, 1e-9)
-        self._stride = max(1, int(min(fitting, max(_GROWTH * steps, self._stride))))
-
-    def _fetch(self, tree: Any, real: slice) -> Any:
-        """NumPy arrays with the block's real replicates on the last axis."""
-        size = real.stop - real.start
-
-        def fetch(leaf: Any) -> np.ndarray:
-            if lanes.is_lanes(leaf):
-                return np.asarray(leaf.data)[..., :size]
-            return np.broadcast_to(np.asarray(leaf)[..., None], (*leaf.shape, size))
-
-        return jax.tree.map(fetch, tree, is_leaf=lanes.is_lanes)
+        self._stride = max(1, int(min(fitting, max(_GROWTH * steps, _FIRST_GROWTH, self._stride))))
 
     def _check(self, fault: np.ndarray, totals: dict[str, np.ndarray], first: int) -> None:
         if fault.min() != loop.NO_FAULT:
@@ -177,8 +162,8 @@ class Run:
                 )
             raise SimulationError(
                 f"Policy {self.name!r} chose no valid arm {where}: a score was NaN, all scores "
-                f"were minus infinity, or the arm was outside 0 to {self.space.arms - 1}. Look "
-                "for 0 / 0 and inf * 0 on arms without data."
+                f"were minus infinity, or the arm was outside 0 to {self.study.space.arms - 1}. "
+                "Look for 0 / 0 and inf * 0 on arms without data."
             )
         for name, values in totals.items():
             if not np.isfinite(values).all():
@@ -188,23 +173,63 @@ class Run:
                     "vague prior can draw a mean that overflows."
                 )
 
-    def _store(self, real: slice, stops: np.ndarray, totals: Any, rows: Any, played: int) -> None:
-        with self._lock:
-            self.done += played * (real.stop - real.start)
-            if not self.metrics:
-                self.metrics = {
-                    name: np.empty((self.marks.size, self.replicates)) for name in totals
-                }
-                self.rows = jax.tree.map(self._empty_log, rows)
-        low, high = np.searchsorted(self.marks, [stops[0], stops[-1] + 1])
+    def _store(self, block: range, stops: np.ndarray, totals: Arrays, rows: Rows | None) -> None:
+        own, (low, high) = self._rows(block), np.searchsorted(self.marks, [stops[0], stops[-1] + 1])
         wanted = np.searchsorted(stops, self.marks[low:high])
         for name, values in totals.items():
-            self.metrics[name][low:high, real] = values[wanted]
-        for log, new in zip(jax.tree.leaves(self.rows), jax.tree.leaves(rows), strict=True):
-            log[real, stops[0] - 1 : stops[-1]] = np.moveaxis(new[: stops.size], -1, 0)
+            # Stored mark by mark, which is how they arrive.
+            output = self._output(f"metrics/{name}", self.marks.shape, float, "F")
+            output[own, low:high] = values[wanted].T
+        for path, values in jax.tree.leaves_with_path(rows):
+            name = "rows/" + jax.tree_util.keystr(path, simple=True, separator="/")
+            output = self._output(name, (self.steps, *values.shape[1:-1]), values.dtype)
+            output[own, stops[0] - 1 : stops[-1]] = np.moveaxis(values[: stops.size], -1, 0)
 
-    def _empty_log(self, leaf: np.ndarray) -> np.ndarray:
-        return np.empty((self.replicates, self.marks[-1], *leaf.shape[1:-1]), leaf.dtype)
+    def _put(self, block: range, outputs: Arrays) -> None:
+        for name, values in outputs.items():
+            dtype = np.int64 if name == "pulls" else values.dtype
+            self._output(name, values.shape[1:], dtype)[self._rows(block)] = values
+
+    def _output(
+        self, name: str, shape: tuple[int, ...], dtype: Any, order: Any = "C"
+    ) -> np.ndarray:
+        with self._lock:
+            if name not in self.outputs:
+                self.outputs[name] = np.zeros((len(self.study.replicates), *shape), dtype, order)
+            return self.outputs[name]
+
+    def _rows(self, block: range) -> slice:
+        return slice(
+            block.start - self.study.replicates.start, block.stop - self.study.replicates.start
+        )
+
+    def _save(self, block: range, state: State | None, step: int) -> None:
+        if self.checkpoint is None:
+            return
+        with self._lock:
+            outputs = {name: values[self._rows(block)] for name, values in self.outputs.items()}
+        paused = state and {
+            **{f"state/{i}": checkpoints.plain(x) for i, x in enumerate(jax.tree.leaves(state))},
+            "state/step": np.array(step),
+            "state/layout": np.array(self._layout),
+        }
+        self.checkpoint.save(self.number, block, outputs, paused)
+
+    def _unpaused(self, block: range, state: State) -> tuple[State, int]:
+        """The block as it was last saved, if it was, and in a form that still fits."""
+        saved = self.checkpoint and self.checkpoint.paused(self.number, block)
+        if not saved or saved["state/layout"] != self._layout:
+            return state, 0
+        leaves, structure = jax.tree.flatten(state)
+        leaves = [checkpoints.restored(like, saved[f"state/{i}"]) for i, like in enumerate(leaves)]
+        self._put(block, {k: v for k, v in saved.items() if not k.startswith("state/")})
+        with self._lock:
+            self.done += int(saved["state/step"]) * len(block)
+        return jax.tree.unflatten(structure, leaves), int(saved["state/step"])
+
+    @property
+    def _layout(self) -> str:
+        return f"{checkpoints.build()}, {self.study.devices.count} x {self.plan.lanes} replicates"
 
 
 def play(runs: list[Run], workers: int, progress: bool | None) -> None:
@@ -212,24 +237,23 @@ def play(runs: list[Run], workers: int, progress: bool | None) -> None:
     cancelled, began, bar = threading.Event(), time.perf_counter(), None
     # Policies take turns, so that they compile side by side and a broken one fails early.
     blocks = sorted(
-        ((run, first) for run in runs for first in range(0, run.replicates, run.plan.lanes)),
-        key=lambda block: block[1],
+        ((run, block) for run in runs for block in run.blocks()), key=lambda pair: pair[1].start
     )
     pool = ThreadPoolExecutor(workers, thread_name_prefix="bayesbandit")
     try:
-        pending = {pool.submit(run.play_block, first, cancelled) for run, first in blocks}
+        pending = {pool.submit(run.play_block, block, cancelled) for run, block in blocks}
         while pending:
             finished, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
             for future in finished:
                 future.result()
             is_long = time.perf_counter() - began > 3 and any(run.done for run in runs)
             if bar is None and (progress or (progress is None and is_long and pending)):
-                bar = _progress_bar(sum(run.replicates * int(run.marks[-1]) for run in runs))
+                bar = _progress_bar(sum(len(block) * run.steps for run, block in blocks))
             if bar is not None:
                 bar.update(sum(run.done for run in runs) - bar.n)
     finally:
         cancelled.set()
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=any(run.checkpoint for run in runs), cancel_futures=True)
         if bar is not None:
             bar.close()
 

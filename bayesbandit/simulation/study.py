@@ -13,12 +13,14 @@ from bayesbandit import checks
 from bayesbandit.analysis.anytime import StopRule, watched
 from bayesbandit.core import Belief, Environment, Policy, Problem
 from bayesbandit.inference import FitWarning
-from bayesbandit.models import Model
-from bayesbandit.simulation import runner
+from bayesbandit.models import Model, identity
+from bayesbandit.simulation import checkpoints, runner, sizing
+from bayesbandit.simulation.devices import Devices, gathered, share, together
 from bayesbandit.simulation.precision import needs_float64
 from bayesbandit.simulation.result import Result
 
 MOST_ROUNDS = MOST_REPLICATES = 10**9
+_REFIT_CELLS = 2**22  # room for one replicate's draws on a chunk of its rows
 
 
 def simulate(
@@ -35,6 +37,8 @@ def simulate(
     precision: Literal["auto", "float64"] = "auto",
     progress: bool | None = None,
     workers: int | None = None,
+    devices: Any = None,
+    checkpoint: Any = None,
 ) -> Result:
     """Play policies against an environment, all on the same random numbers.
 
@@ -62,6 +66,11 @@ def simulate(
         Whether to show a progress bar. The default shows one on runs of over 3 seconds.
     workers
         The number of threads. The default is one for each core.
+    devices
+        The JAX devices to use. The default is all of this process's. Under `jax.distributed`,
+        processes share the replicates, and each gets the whole result.
+    checkpoint
+        A folder to save progress in. The same call then resumes, with the same results.
 
     Examples
     --------
@@ -75,9 +84,7 @@ def simulate(
     replicates = checks.count("replicates", replicates, most=MOST_REPLICATES)
     batch = min(checks.count("batch", batch), rounds)
     seed = checks.count("seed", seed, least=0)
-    workers = (
-        runner.count_workers() if workers is None else checks.count("workers", workers, most=4096)
-    )
+    workers = None if workers is None else checks.count("workers", workers, most=4096)
     if precision not in ("auto", "float64"):
         raise ValueError(f"precision must be 'auto' or 'float64', but it is {precision!r}.")
     named, environment = _named(policies), _as_environment(environment)
@@ -91,42 +98,89 @@ def simulate(
             name: _prepared(name, watched(policy, stop), problem) for name, policy in named.items()
         }
     checks.memory("The environment's buffers", 24.0 * world.stored, "Lower rounds or the delay.")
-    parts = {name: [*policy.parts(), *problem.space.parts()] for name, policy in prepared.items()}
-    iterative = {
-        name: any(isinstance(p, Belief) and p.iterative for p in parts[name]) for name in named
+    own = share(replicates)
+    study = runner.Study(
+        world, problem.space.as_arrays(), seed, rounds, own, marks, Devices(devices, len(own))
+    )
+    with jax.default_device(study.devices.first):
+        workers = workers or sizing.count_workers(study.devices.count)
+        runs = _runs(prepared, study, problem, batch, workers, bool(log), precision)
+    settings = {"seed": str(seed), "rounds": rounds, "replicates": replicates, "batch": batch}
+    settings |= {"record": marks, "log": bool(log), "float64": runs[0].plan.float64}
+    settings |= {"the policies' names": repr([*named]), "stop": stop, "environment": environment}
+    settings |= {f"policies[{name!r}]": policy for name, policy in named.items()}
+
+    with together(lambda: int(checkpoints.digest(repr(identity.identity(settings, []))), 16)):
+        if checkpoint is not None:
+            _resume(runs, checkpoint, identity.identity(settings, _bindings(named, problem)))
+        runner.play(runs, workers, progress)
+    outputs = {
+        run.name: {
+            name: gathered(run.outputs.pop(name), replicates) for name in sorted(run.outputs)
+        }
+        for run in runs
     }
+    _warn_of_poor_fits(outputs)
+    return Result(outputs, problem, marks, environment, stop, runs[0].plan)
+
+
+def _runs(
+    policies: dict[Hashable, Policy],
+    study: runner.Study,
+    problem: Problem,
+    batch: int,
+    workers: int,
+    log: bool,
+    precision: str,
+) -> list[runner.Run]:
+    parts = {name: [*policy.parts(), *problem.space.parts()] for name, policy in policies.items()}
+    iterative = {
+        name: any(isinstance(p, Belief) and p.iterative for p in parts[name]) for name in parts
+    }
+    numbers = study.environment, list(policies.values())
     float64 = (
         precision == "float64"
         or jax.enable_x64.value
-        or any(part.needs_float64 for name in named for part in parts[name])
-        or needs_float64(problem, rounds, (world, list(prepared.values())), any(iterative.values()))
+        or any(part.needs_float64 for name in parts for part in parts[name])
+        or needs_float64(problem, study.rounds, numbers, any(iterative.values()))
     )
-    study = runner.Study(world, problem.space.as_arrays(), seed, rounds, replicates, marks)
     runs = []
-    for name, policy in prepared.items():
+    for number, (name, policy) in enumerate(policies.items()):
         state = max(np.size(leaf) for leaf in jax.tree.leaves((policy, 0)))
-        width = max(
-            problem.arms * math.prod(problem.x_shape or ()),
-            problem.arms * max(part.work for part in parts[name]),
-            0 if iterative[name] else state,
-        )
-        shape = runner.Shape(width, replicates, batch, iterative[name], world.stored)
-        runs.append(
-            runner.Run(name, policy, study, runner.make_plan(shape, workers, bool(log), float64))
-        )
-    runner.play(runs, workers, progress)
-    result = Result(runs, problem, marks, environment, stop)
-    _warn_of_poor_fits(runs)
-    return result
+        work = max(math.prod(problem.x_shape or ()), *(part.work for part in parts[name]))
+        width, stored = problem.arms * work, study.environment.stored
+        if iterative[name]:
+            stored += _REFIT_CELLS + 16 * state
+        else:
+            width = max(width, state)
+        shape = sizing.Shape(len(study.replicates), batch, width, stored, iterative[name])
+        plan = sizing.make_plan(shape, workers * study.devices.count, log, float64)
+        runs.append(runner.Run(number, name, policy, study, plan))
+    return runs
 
 
-def _warn_of_poor_fits(runs: list[runner.Run]) -> None:
+def _bindings(policies: dict[Hashable, Policy], problem: Problem) -> list[Any]:
+    models = (getattr(part, "model", None) for each in policies.values() for part in each.parts())
+    # A player's model sees none of the environment's features.
+    seen = dataclasses.replace(problem, x_shape=None) if problem.players else problem
+    return [model.binding(seen) for model in models if isinstance(model, Model)]
+
+
+def _resume(runs: list[runner.Run], folder: Any, settings: dict[str, Any]) -> None:
+    programs = {f"policy {run.name!r} or its environment": run.program() for run in runs}
+    checkpoint = checkpoints.Checkpoint(folder, settings, programs)
     for run in runs:
-        poor = run.diagnostics.get("poor_fits", np.zeros(1))
+        run.resume(checkpoint)
+
+
+def _warn_of_poor_fits(outputs: dict[Hashable, dict[str, np.ndarray]]) -> None:
+    for name, found in outputs.items():
+        poor = found.get("diagnostics/poor_fits", np.zeros(1))
         if poor.any():
+            refits = found["diagnostics/refits"].sum()
             warnings.warn(
-                f"Policy {run.name!r} had poor fits in {np.count_nonzero(poor):,} of {poor.size:,} "
-                f"replicates ({poor.sum():,.0f} of {run.diagnostics['refits'].sum():,.0f} refits). "
+                f"Policy {name!r} had poor fits in {np.count_nonzero(poor):,} of {poor.size:,} "
+                f"replicates ({poor.sum():,.0f} of {refits:,.0f} refits). "
                 "result.diagnostics has the counts. Try more draws, or another engine.",
                 FitWarning,
                 stacklevel=3,

@@ -10,11 +10,11 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.util import initialize_model
 
 
-def robust_hierarchy(arm, reward=None):
+def robust_hierarchy(arm, reward=None, arms=10):
     """The reference non-conjugate model: ten pooled arms, Student-t noise."""
     centre = numpyro.sample("centre", dist.Normal(0, 1))
     spread = numpyro.sample("spread", dist.HalfNormal(1.0))
-    z = numpyro.sample("z", dist.Normal(0, 1).expand([10]))
+    z = numpyro.sample("z", dist.Normal(0, 1).expand([arms]))
     numpyro.sample("reward", dist.StudentT(4.0, centre + spread * z[arm], 1.0), obs=reward)
 
 

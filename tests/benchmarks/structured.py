@@ -77,7 +77,8 @@ def speed():
             return np.mean([loop(rounds, np.random.default_rng(seed)) for seed in range(LOOPED)])
 
         ours, theirs = np.array(best_seconds(run, rival, repeats=2)) / [REPLICATES, LOOPED] / rounds
-        note = f"{ours * 1e6:.2f} us against {theirs * 1e6:.0f}; result {run().summary().iloc[0, 0]:.3g} against {rival():.3g}"
+        note = f"{ours * 1e6:.2f} us against {theirs * 1e6:.0f}; "
+        note += f"result {run().summary().iloc[0, 0]:.3g} against {rival():.3g}"
         yield Row(f"{name}: speed over NumPy", theirs / ours, "x", least=target, note=note)
 
 

@@ -71,8 +71,7 @@ def test_one_pair_of_two_sides():
     side = [0.25] * 7 + [0.75]
     policies = {"Gibbs": bb.RankOneThompson(), "TS": bb.Thompson(BETA)}
     result = study(policies, bb.envs.RankOne(side, side, one=True), 20_000, 16)
-    assert_regret(result, {"TS": (460, 4)})
-    assert result.summary().regret["Gibbs"] < 153  # that of unimodal Thompson sampling
+    assert_regret(result, {"TS": (460, 4), "Gibbs": (153, 6)})  # unimodal Thompson sampling's
 
 
 @pytest.mark.slow

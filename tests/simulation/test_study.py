@@ -15,7 +15,7 @@ import pytest
 from scipy import stats
 
 import bayesbandit as bb
-from bayesbandit.simulation import runner
+from bayesbandit.simulation import sizing
 
 THOMPSON = bb.Thompson(bb.models.BetaBernoulli())
 THREE = bb.envs.Bernoulli([0.7, 0.6, 0.5])
@@ -108,7 +108,7 @@ def test_log_agrees_with_the_totals(batch, slots):
 def test_each_round_of_a_batch_gets_its_own_draw(monkeypatch):
     whole = study(rounds=900, batch=900, replicates=2)
     assert abs(whole.pulls - 300).max() < 4.5 * np.sqrt(200)
-    monkeypatch.setattr(runner, "_PIECE_CELLS", 200)
+    monkeypatch.setattr(sizing, "_PIECE_CELLS", 200)
     assert study(rounds=900, batch=900, replicates=2).pulls.equals(whole.pulls)
 
 
@@ -220,7 +220,10 @@ def test_interrupt_stops_the_workers():
         ({"policies": {}}, "policies is empty"),
         ({"policies": {"u": bb.UCB}}, r"policies\['u'\] must be a policy"),
         ({"environment": [0.1, 0.2]}, "environment must be"),
-        ({"environment": bb.envs.Gaussian([0, 1])}, "rewards that are 0 or 1.*can be finite numbers"),
+        (
+            {"environment": bb.envs.Gaussian([0, 1])},
+            "rewards that are 0 or 1.*can be finite numbers",
+        ),
         ({"environment": bb.envs.Bernoulli(np.zeros((5, 2)))}, "Pass replicates=5"),
         (
             {"policies": bb.Thompson(bb.models.BetaBernoulli(arms=2))},

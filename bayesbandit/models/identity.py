@@ -16,8 +16,8 @@ import numpy as np
 
 from bayesbandit import checks, lanes
 from bayesbandit.core import Support
-from bayesbandit.models import Model
 from bayesbandit.models.binding import Binding
+from bayesbandit.models.model import Model
 from bayesbandit.tracing import Program
 from bayesbandit.tracing.program import log_density, plausible
 
