@@ -4,6 +4,7 @@ Every draw is a fixed function of one Threefry block, so vectorised draws never 
 other, and a key gives the same draws, up to rounding, in float32 and in float64.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -59,7 +60,9 @@ def uniform(key: Array, shape: tuple[int, ...] = ()) -> Array:
 
 def normal(key: Array, shape: tuple[int, ...] = ()) -> Array:
     """Draw standard normals, with a CDF error under 1e-6 and tails that end at 6.3."""
-    return _normal_from(words(key, shape)[0])
+    draws = _normal_from(words(key, (math.prod(shape),))[0])
+    # Only the last axis is vectorised, so XLA must not push the shape back into the sampler.
+    return (lax.optimization_barrier(draws) if shape[1:] else draws).reshape(shape)
 
 
 def log_gamma(key: Array, shape: Array, smallest: ArrayLike | None = None) -> Array:

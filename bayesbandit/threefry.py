@@ -50,6 +50,17 @@ def fold_in(key: Array, data: ArrayLike) -> Array:
     return wrap(jnp.stack(_encrypt(key, jnp.asarray(data).astype(np.uint32)), axis=-1))
 
 
+def shifted(data: Array, number: ArrayLike) -> Array:
+    """Like `fold_in` on the raw words of a random key, at the cost of two additions for each key.
+
+    All keys share one random offset for each `number`. Threefry is a cipher, so keys that differ in
+    any way give unrelated words.
+    """
+    zero = np.uint32(0)
+    offset = jnp.stack(_rounds(zero, zero, jnp.asarray(number).astype(np.uint32)))
+    return wrap(data + jax.lax.optimization_barrier(offset))
+
+
 def _encrypt(key: Array, counter: Array) -> tuple[Array, Array]:
     data = jax.random.key_data(key)
     return _rounds(data[0], data[1], counter)

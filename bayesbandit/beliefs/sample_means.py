@@ -25,10 +25,7 @@ class Tally(NamedTuple):
         return cls(np.zeros(arms), np.zeros(arms))
 
     def add(self, rows: Rows) -> "Tally":
-        arms = self.count.size
-        return Tally(
-            self.count + rows.sum_by_arm(1.0, arms), self.total + rows.sum_by_arm(rows.reward, arms)
-        )
+        return Tally(rows.added_to(self.count, 1.0), rows.added_to(self.total, rows.reward))
 
     def scaled(self, factor: Array) -> "Tally":
         return Tally(factor * self.count, factor * self.total)

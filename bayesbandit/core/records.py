@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 EMPTY = -2
 """The arm in a slot that an action leaves empty, as a short path does."""
 
-_DENSE_CELLS = 4096
+_DENSE_ARMS, _DENSE_CELLS, _FEW_ROWS = 256, 4096, 16
 
 
 class Context(NamedTuple):
@@ -120,16 +120,20 @@ class Rows(NamedTuple):
 
     def sum_by_arm(self, values: ArrayLike, arms: int) -> Array:
         """Sum `values` (`[N]`, or one number) over each arm's observations, giving `[K]`."""
+        return self.added_to(jnp.zeros(arms, bool), values)
+
+    def added_to(self, totals: ArrayLike, values: ArrayLike) -> Array:
+        """`totals[K]` plus `sum_by_arm(values)`. Of many arms, it touches only those pulled."""
         values = jnp.broadcast_to(jnp.asarray(values), self.arm.shape)
         values = values if self.repeats is None else values * self.repeats
-        zero = jnp.zeros((), values.dtype)
-        if self.arm.size > 1 and self.arm.size * arms > _DENSE_CELLS:
-            return (
-                jnp.zeros(arms, values.dtype)
-                .at[self.arm]
-                .add(jnp.where(self.valid, values, zero), mode="drop", wrap_negative_indices=False)
-            )
+        totals = jnp.asarray(totals, jnp.result_type(totals, values))
+        arm, values = jnp.where(self.valid, self.arm, -1), values.astype(totals.dtype)
+        if totals.size > _DENSE_ARMS or arm.size * totals.size > _DENSE_CELLS:
+            # Many rows are summed first, or each would be rounded to the size of the total.
+            start = totals if arm.size <= _FEW_ROWS else jnp.zeros_like(totals)
+            added = start.at[arm].add(values, mode="drop", wrap_negative_indices=False)
+            return added if start is totals else totals + added
         # Comparing with every arm vectorises, and scattering does not.
-        pulled = jnp.where(self.valid, self.arm, -1)[:, None] == jnp.arange(arms, dtype="int32")
-        cells = jnp.where(pulled, values[:, None], zero)
-        return cells[0] if self.arm.size == 1 else cells.sum(axis=0, dtype=values.dtype)
+        pulled = arm[:, None] == jnp.arange(totals.size, dtype="int32")
+        cells = jnp.where(pulled, values[:, None], jnp.zeros((), values.dtype))
+        return totals + (cells[0] if arm.size == 1 else cells.sum(axis=0, dtype=values.dtype))

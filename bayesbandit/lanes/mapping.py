@@ -10,7 +10,7 @@ from jax import lax
 
 from bayesbandit.lanes import lapack
 from bayesbandit.lanes.graph import flatten
-from bayesbandit.lanes.operations import apply, bind
+from bayesbandit.lanes.operations import apply, apply_shared, bind
 from bayesbandit.lanes.values import Lanes, count_lanes, is_lanes, one_lane, spread
 
 
@@ -48,7 +48,7 @@ def _evaluate(closed: Any, arguments: Sequence[Any]) -> list[Any]:
             elif lapack.is_risky(equation, operands):
                 results = lapack.in_turn(equation, partial(bind, equation), operands)
             elif count_lanes(operands) is None:
-                results = bind(equation, *operands)
+                results = apply_shared(equation, operands)
             else:
                 results = apply(equation, operands)
         for value, result in zip(outputs, results, strict=True):

@@ -10,7 +10,7 @@ from jax import lax
 from bayesbandit.lanes.graph import ELEMENTWISE, REDUCTIONS
 from bayesbandit.lanes.values import Lanes, count_lanes, is_lanes, spread
 
-_SHORT_TABLE = 16
+_SHORT_TABLE, _FOLD = 16, 64
 
 
 def bind(equation: Any, *operands: Any) -> list[Any]:
@@ -18,6 +18,18 @@ def bind(equation: Any, *operands: Any) -> list[Any]:
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
+
+
+def apply_shared(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """Apply an equation to operands without lanes. A long maximum gets lanes of its own."""
+    if equation.primitive.name != "reduce_max" or equation.params["axes"] != (0,):
+        return bind(equation, *operands)
+    values = jnp.asarray(operands[0])
+    if values.ndim > 1 or values.size < 4 * _FOLD:
+        return bind(equation, values)
+    # The second part repeats some of the first, which a maximum does not mind.
+    whole = values[: values.size // _FOLD * _FOLD].reshape(-1, _FOLD).max(axis=0)
+    return [jnp.maximum(whole, values[-_FOLD:]).max()]
 
 
 def apply(equation: Any, operands: Sequence[Any]) -> list[Lanes]:
@@ -129,11 +141,31 @@ def _scatter(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | 
     """The reverse of `_gather`."""
     target, index, updates = operands
     if is_lanes(index):
-        return None
+        return _add_entries(equation, operands, lanes)
     numbers, rank = equation.params["dimension_numbers"], equation.invars[2].aval.ndim
     numbers = numbers._replace(update_window_dims=(*numbers.update_window_dims, rank))
     wider = equation.replace(params=equation.params | {"dimension_numbers": numbers})
     return bind(wider, spread(target, lanes).data, index, spread(updates, lanes).data)
+
+
+def _add_entries(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
+    """The reverse of `_lookup`, in the flat table."""
+    shape, params = equation.invars[0].aval.shape, equation.params
+    if (
+        len(shape) != 1
+        or params["dimension_numbers"].inserted_window_dims != (0,)
+        or params["mode"] == lax.GatherScatterMode.CLIP
+        or (shape[0] + 1) * lanes >= 2**31
+    ):
+        return None
+    target, index, updates = (spread(operand, lanes).data for operand in operands)
+    index = index.reshape(updates.shape)
+    cell = index.astype("int32") * lanes + lax.broadcasted_iota(
+        "int32", index.shape, index.ndim - 1
+    )
+    cell = jnp.where((index >= 0) & (index < shape[0]), cell, -1).ravel()
+    added = target.ravel().at[cell].add(updates.ravel(), mode="drop", wrap_negative_indices=False)
+    return [added.reshape(target.shape)]
 
 
 def _transpose(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any]:

@@ -47,7 +47,7 @@ class State(NamedTuple):
     Attributes
     ----------
     streams
-        The raw key of each random stream. A round's key is its stream folded with its number.
+        The raw key of each random stream. A round's key is its stream, shifted by its number.
     totals, carries
         The metrics' sums, and what rounding has dropped from them.
     fault
@@ -153,7 +153,7 @@ def _play_batch(plan: Plan, state: State, step: Array, rounds: Array) -> tuple[S
     stepped = state._replace(
         policy=state.policy.update(_key(state, "update", first), rows),
         environment=environment,
-        pulls=state.pulls + rows.sum_by_arm(np.int32(1), state.space.arms),
+        pulls=rows.added_to(state.pulls, np.int32(1)),
         fault=jnp.minimum(state.fault, fault),
         totals=totals,
         carries={name: (totals[name] - state.totals[name]) - added[name] for name in added},
@@ -222,7 +222,7 @@ def _play_round(
 
 
 def _key(state: State, stream: str, round: Array) -> Array:
-    return threefry.fold_in(threefry.wrap(state.streams[stream]), round)
+    return threefry.shifted(state.streams[stream], round)
 
 
 def _checked(decision: Any, state: State) -> Decision:

@@ -48,6 +48,7 @@ class Result:
     @cached_property
     def metrics(self) -> "xr.Dataset":
         """The environment's metrics, by policy, replicate and round."""
+        self._metrics = {k: v.astype(float, copy=False) for k, v in self._metrics.items()}
         return self._labelled(self._metrics, "round", self._marks)
 
     @cached_property
@@ -90,12 +91,13 @@ class Result:
         baseline
             A policy's name. The default is the policy with the lowest regret.
         """
-        final, names = self._metrics[self._measure][..., -1], list(self._rows)
+        last = {name: values[..., -1].astype(float) for name, values in self._metrics.items()}
+        final, names = last[self._measure], list(self._rows)
         means = final.mean(axis=1)
         base = means.argmin() if baseline is None else names.index(self._known(baseline))
         table = {self._measure: means, "se": _standard_error(final), "median": np.median(final, 1)}
-        if "best" in self._metrics:
-            table["best_share"] = self._metrics["best"][..., -1].mean(axis=1) / self._marks[-1]
+        if "best" in last:
+            table["best_share"] = last["best"].mean(axis=1) / self._marks[-1]
         difference = final - final[base]
         table |= {"difference": difference.mean(1), "difference_se": _standard_error(difference)}
         if "poor_fits" in self._diagnostics:

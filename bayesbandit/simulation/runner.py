@@ -178,7 +178,7 @@ class Run:
         wanted = np.searchsorted(stops, self.marks[low:high])
         for name, values in totals.items():
             # Stored mark by mark, which is how they arrive.
-            output = self._output(f"metrics/{name}", self.marks.shape, float, "F")
+            output = self._output(f"metrics/{name}", self.marks.shape, values.dtype, "F")
             output[own, low:high] = values[wanted].T
         for path, values in jax.tree.leaves_with_path(rows):
             name = "rows/" + jax.tree_util.keystr(path, simple=True, separator="/")

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from bayesbandit import lanes
 from bayesbandit.simulation.loop import Plan
 
-_CACHE_CELLS, _MOST_LANES, _FEWEST_LANES = 10_240, 1024, 64
+_CACHE_CELLS, _MOST_LANES, _FEWEST_LANES = 20_480, 2048, 64
 _PIECE_CELLS, _BATCH_CELLS = 2**16, 2**24
 _ACCELERATOR_SCALE = 512
-_VECTOR, _TINY_CELLS, _MOST_STOPS = 16, 256, 128
+_VECTOR, _MANY_ARMS, _TINY_CELLS, _MOST_STOPS = 16, 256, 256, 128
 
 
 class Shape(NamedTuple):
@@ -28,6 +28,7 @@ class Shape(NamedTuple):
 
     replicates: int
     batch: int
+    arms: int
     width: int
     stored: int
     iterative: bool
@@ -45,7 +46,7 @@ def count_workers(devices: int = 1) -> int:
 
 def make_plan(shape: Shape, hands: int, log: bool, float64: bool) -> Plan:
     """Size blocks to suit the device, and to keep all `hands` busy: each worker on each device."""
-    replicates, batch, width, stored, iterative = shape
+    replicates, batch, arms, width, stored, iterative = shape
     scale = 1 if lanes.on_cpu() else _ACCELERATOR_SCALE
     most = scale * min(max(_CACHE_CELLS // width, _FEWEST_LANES), _MOST_LANES)
     room = _BATCH_CELLS * math.isqrt(scale) // (batch * (width + 4) + stored // 4)
@@ -53,7 +54,10 @@ def make_plan(shape: Shape, hands: int, log: bool, float64: bool) -> Plan:
     alone = iterative and scale == 1
     most = 1 if alone else max(1, min(most, room))
     size = math.ceil(replicates / (math.ceil(replicates / most / hands) * hands))
-    size = size if size < _VECTOR else -(-size // _VECTOR) * _VECTOR
+    if size >= _VECTOR:
+        size = -(-size // _VECTOR) * _VECTOR
+    elif arms >= _MANY_ARMS and scale == 1:
+        size = 1  # the arms then fill the vectors, which so few replicates do not
     pieces = math.ceil(batch / max(1, scale * _PIECE_CELLS // (size * width)))
     piece = math.ceil(batch / pieces)
     logged = max(1, _BATCH_CELLS // (size * batch * (width + 4)))

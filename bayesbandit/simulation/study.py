@@ -153,7 +153,9 @@ def _runs(
             stored += _REFIT_CELLS + 16 * state
         else:
             width = max(width, state)
-        shape = sizing.Shape(len(study.replicates), batch, width, stored, iterative[name])
+        shape = sizing.Shape(
+            len(study.replicates), batch, problem.arms, width, stored, iterative[name]
+        )
         plan = sizing.make_plan(shape, workers * study.devices.count, log, float64)
         runs.append(runner.Run(number, name, policy, study, plan))
     return runs

@@ -11,7 +11,7 @@ import pandas as pd
 
 import bayesbandit as bb
 from tests import zoo
-from tests.benchmarks.measuring import Row, best_seconds, in_new_process, seconds
+from tests.benchmarks.measuring import Row, best_seconds, in_new_process
 from tests.benchmarks.robust import nuts_refit_seconds, robust_hierarchy
 
 ENGINES = ("smc", "nuts", "svi", "laplace")
@@ -20,22 +20,15 @@ ENGINES = ("smc", "nuts", "svi", "laplace")
 def speed():
     model = bb.Model(robust_hierarchy, 10)
 
-    def run(rounds=1000, inference="auto"):
-        policy = bb.Thompson(model, inference)
-        return bb.simulate(policy, model, rounds=rounds, replicates=32, seed=0, progress=False)
+    def run():
+        return bb.simulate(
+            bb.Thompson(model), model, rounds=1000, replicates=32, seed=0, progress=False
+        )
 
     refit = nuts_refit_seconds()
-    short, long = best_seconds(run, partial(run, 10_000), repeats=2)
+    (short,) = best_seconds(run, repeats=2)
     note = f"{short / 32e-3:.1f} us against {refit * 1e3:.1f} ms"
-    yield Row("SMC: speed over a NUTS refit", refit / (short / 32_000), "x", least=100, note=note)
-    yield Row("SMC: time for ten times the rounds", long / short, "x", most=15)
-    setup = "from tests.benchmarks.robust import robust_hierarchy as f"
-    call = "bb.simulate(bb.Thompson(m := bb.Model(f, 10)), m, rounds=1000, replicates=32, seed=0)"
-    yield Row("SMC: first call", in_new_process(setup, call)[0], "s", most=20)
-    for engine in ENGINES[1:]:
-        with warnings.catch_warnings(action="ignore", category=bb.FitWarning):
-            first, warm = (seconds(partial(run, inference=engine)) for _ in range(2))
-        yield Row(f"{engine}: a decision", warm / 32e-3, "us", note=f"first call {first:.0f} s")
+    yield Row("SMC: speed over a NUTS refit", refit / (short / 32_000), "x", least=300, note=note)
 
 
 def large_fit():

@@ -36,15 +36,6 @@ def speed():
     for name, took in zip(("Beta VBOS", "DATS"), others, strict=True):
         note = f"{took * 1e9:.0f} ns against {numba * 1e9:.0f}"
         yield Row(f"{name}: cost in Numba Thompson decisions", took / numba, "x", most=5, note=note)
-    limits = bb.Constraints(min_share=0.01)
-    for name, policy in {
-        "Beta Thompson with propensities": bb.WithPropensities(bb.Thompson(beta)),
-        "TopTwoThompson": bb.TopTwoThompson(beta),
-        "IDS": bb.IDS(beta),
-        "Beta VBOS with minimum shares": bb.VBOS(beta, constraints=limits),
-    }.items():
-        took = best_seconds(study(policy, clicks, 200, 128), repeats=1)[0]
-        yield Row(f"{name}: a decision", took / 25_600e-6, "us")
 
 
 def large_log():

@@ -40,20 +40,19 @@ def best_seconds(*jobs, repeats=5):
     return [min(column) for column in zip(*times[1:], strict=True)]
 
 
-def in_new_process(setup, call):
-    """The seconds that `call` takes the first time, and the process's peak memory in GB (Linux)."""
+def in_new_process(setup, call, times=1, imports="numpy as np, bayesbandit as bb"):
+    """The seconds that `call` takes each time, then the process's peak memory in GB (Linux)."""
     script = f"""
-import re, time
-import numpy as np
-import bayesbandit as bb
+import re, time, {imports}
 {setup}
-began = time.perf_counter()
-{call}
+for _ in range({times}):
+    began = time.perf_counter()
+    {call}
+    print(time.perf_counter() - began)
 # Not getrusage, whose peak is inherited from the parent process.
-peak = 1024 * int(re.search(r"VmHWM:.*?([0-9]+)", open("/proc/self/status").read())[1])
-print(time.perf_counter() - began, peak / 1e9)
+print(1024e-9 * int(re.search(r"VmHWM:.*?([0-9]+)", open("/proc/self/status").read())[1]))
 """
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    return tuple(map(float, done.stdout.split()[-2:]))
+    return tuple(map(float, done.stdout.split()[-times - 1 :]))
