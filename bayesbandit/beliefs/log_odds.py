@@ -77,6 +77,23 @@ def log_cdf(a: Array, b: Array, offset: Array) -> Array:
     return jnp.where(right, jnp.log1p(-jnp.exp(log_tail)), log_tail)
 
 
+def rough_log_cdf(a: Array, b: Array, offset: Array) -> Array:
+    """`log_cdf` to within 0.004 in probability, at a tenth of the cost.
+
+    Barndorff-Nielsen's r* is poor at small shapes, so it gives the CDF at a + 1 and b + 1, from
+    which this one differs by a known multiple of the density.
+    """
+    total, moved = a + b + 2, offset + (jnp.log1p(1 / b) - jnp.log1p(1 / a))
+    curvature = jnp.sqrt((a + 1) * ((b + 1) / total))
+    fall, slope = lax.optimization_barrier(deviance(a + 1, b + 1, moved))
+    root = jnp.sign(moved) * jnp.sqrt(2 * fall)
+    shift = jnp.log(jnp.maximum(slope / (root * curvature), 1e-30)) / root
+    z = root + jnp.where(jnp.abs(root) < 0.02, (b - a) / total / (3 * curvature), shift)
+    fall, slope = lax.optimization_barrier(deviance(a, b, offset))
+    gap = jnp.exp(_log_peak(a, b) - fall) * ((b - a) - slope) / b / a
+    return jnp.log(jnp.clip(0.5 * lax.erfc(-z * 0.5**0.5) + gap, 1e-18, 1))
+
+
 def _log_peak(a: Array, b: Array) -> Array:
     """The log density at the mode."""
     errors = stirling_error(a + b) - stirling_error(a) - stirling_error(b)
@@ -87,8 +104,8 @@ def rough_offset(a: Array, b: Array, z: Array) -> Array:
     """About the offset at normal quantile z, from Barndorff-Nielsen's r*."""
     a, b = _facing(z > 0, a, b)
     root = jnp.maximum(jnp.abs(z), 0.02)
-    offset = crossing(a, b, root**2 / 2, 2)
-    slope = deviance(a, b, offset)[1]
+    offset = lax.optimization_barrier(crossing(a, b, root**2 / 2, 2))
+    slope = lax.optimization_barrier(deviance(a, b, offset)[1])
     offset = offset - jnp.log(slope / (root * jnp.sqrt(a * (b / (a + b))))) / slope
     return jnp.where(z > 0, offset, -offset)
 

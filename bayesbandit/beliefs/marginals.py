@@ -24,11 +24,11 @@ class Continuous(Marginals):
     """Marginals with a CDF. It takes values on the scale of `upper_order`."""
 
     @abstractmethod
-    def _rough_quantiles(self, z: Array) -> Array:
+    def _rough_quantiles(self, z: Array, coarse: bool) -> Array:
         """About the quantiles `[G, K]` at the normal quantiles `z[G, 1]`."""
 
     @abstractmethod
-    def _log_cdf(self, value: Array) -> Array: ...
+    def _log_cdf(self, value: Array, coarse: bool) -> Array: ...
 
     def best_probs(self, nodes: int = _NODES, available: Array | None = None) -> Array:
         """Each arm's probability of being the largest of those `available`, if independent.
@@ -38,11 +38,15 @@ class Continuous(Marginals):
         The maximum's mass between two nodes is shared in proportion to the rise in each log CDF.
         """
         reach = 3.0 + min(2.0, nodes / 64)
-        z = jnp.asarray(np.linspace(-reach, reach + 1, nodes)[:, None], float)
-        quantiles = _where(available, self._rough_quantiles(z), -jnp.inf)
+        z = jnp.asarray(np.linspace(-reach, reach + 1, nodes // 2)[:, None], float)
+        quantiles = _where(available, self._rough_quantiles(z, nodes <= _NODES), -jnp.inf)
         is_surest = jnp.arange(quantiles.shape[1]) == quantiles[0].argmax()
-        surest = jnp.where(is_surest, quantiles[1::2], -jnp.inf).max(axis=1)
-        below = self._log_cdf(_merged(quantiles[::2].max(axis=1), surest)[:, None])
+        widest, surest = (
+            jax.lax.cummax(values.max(axis=1))
+            for values in (quantiles, jnp.where(is_surest, quantiles, -jnp.inf))
+        )
+        between = (surest + jnp.concatenate([surest[1:], surest[-1:]])) / 2
+        below = self._log_cdf(_merged(widest, between)[:, None], nodes <= _NODES)
         below = _where(available, below, 0)
         rise = jnp.maximum(jnp.concatenate([below[1:], 0 * below[:1]]) - below, 0)
         total = rise.sum(axis=1, keepdims=True)
@@ -69,10 +73,10 @@ class Normal(Continuous):
         loc = self.loc - _where(available, self.loc, -jnp.inf).max()
         return Continuous.best_probs(Normal(loc, jnp.maximum(self.scale, 1e-18)), nodes, available)
 
-    def _rough_quantiles(self, z: Array) -> Array:
+    def _rough_quantiles(self, z: Array, coarse: bool) -> Array:
         return self.loc + self.scale * z
 
-    def _log_cdf(self, value: Array) -> Array:
+    def _log_cdf(self, value: Array, coarse: bool) -> Array:
         z = jnp.minimum((value - self.loc) / self.scale, 10)
         return jnp.log(1 - 0.5 * jax.lax.erfc(z * 0.5**0.5))
 
@@ -96,15 +100,16 @@ class _OfLogOdds(Continuous):
     def upper_order(self, tail: ArrayLike) -> Array:
         return self._order(log_odds.upper_offset(*self._shapes(), tail))
 
-    def _rough_quantiles(self, z: Array) -> Array:
-        return jax.lax.cummax(self._order(self._on_grid(log_odds.rough_offset, z)))
+    def _rough_quantiles(self, z: Array, coarse: bool) -> Array:
+        return self._order(self._on_grid(log_odds.rough_offset, z, coarse))
 
-    def _log_cdf(self, value: Array) -> Array:
-        return self._on_grid(log_odds.log_cdf, self._offset(value))
+    def _log_cdf(self, value: Array, coarse: bool) -> Array:
+        function = log_odds.rough_log_cdf if coarse else log_odds.log_cdf
+        return self._on_grid(function, self._offset(value), coarse)
 
-    def _on_grid(self, function: Callable[..., Array], grid: Array) -> Array:
+    def _on_grid(self, function: Callable[..., Array], grid: Array, coarse: bool) -> Array:
         """A coarse grid's error dwarfs that of float32, in which logarithms are far faster."""
-        dtype = jnp.float32 if len(grid) <= _NODES else grid.dtype
+        dtype = jnp.float32 if coarse else grid.dtype
         a, b = (shape.astype(dtype)[:, None] for shape in self._shapes())
         # The grid is the longer axis, and only the last one is vectorised.
         nodes = jax.lax.optimization_barrier(grid.T.astype(dtype))

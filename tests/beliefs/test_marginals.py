@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from bayesbandit.beliefs import marginals
+from bayesbandit.beliefs import log_odds, marginals
 
 SHAPES = np.array([0.05, 0.5, 1, 2.5, 7, 100, 1e4, 1e6, 1e8])
 TAILS = [0.999, 0.9, 0.5, 0.3, 0.01, 1e-4, 1e-8]
@@ -37,6 +37,18 @@ def test_beta_quantiles_in_float32(tail):
     a, b = np.array(list(itertools.product(SHAPES[1:7], SHAPES[1:7]))).T
     odds = np.asarray(upper_order(marginals.Beta(a, b), tail), float)
     assert_tail(special.betainc(b, a, special.expit(-odds)), tail)
+
+
+def test_the_rough_cdf_in_float32():
+    a, b = np.array(list(itertools.product([0.01, *SHAPES], repeat=2))).T[:, :, None]
+    offset = np.linspace(-5, 5, 401) * np.sqrt(special.polygamma(1, a) + special.polygamma(1, b))
+    odds = np.log(a / b) + offset
+    right, left = (
+        special.betaincc(b, a, special.expit(-odds)),
+        special.betainc(a, b, special.expit(odds)),
+    )
+    rough = jax.jit(log_odds.rough_log_cdf)(a, b, offset)
+    assert abs(np.exp(rough) - np.where(odds > 0, right, left)).max() < 0.004
 
 
 @pytest.mark.parametrize("tail", TAILS)

@@ -38,9 +38,9 @@ CONJUGATE = {
     "bb.VBOS(normal), gaussian": 2048,
     "bb.VBOS(beta), clicks": 2048,
     "bb.DATS(), gaussian": 1024,
-    "bb.IDS(beta), clicks": 128,
-    "bb.TopTwoThompson(beta), clicks": 128,
-    "bb.WithPropensities(bb.Thompson(beta)), clicks": 128,
+    "bb.IDS(beta), clicks": 64,
+    "bb.TopTwoThompson(beta), clicks": 64,
+    "bb.WithPropensities(bb.Thompson(beta)), clicks": 64,
 }
 OTHERS = {
     **{f"bb.Thompson(robust(), {e!r}), robust()": 8 for e in ("smc", "nuts", "svi", "laplace")},
@@ -53,7 +53,7 @@ OTHERS = {
     "bb.AdaptiveMatching(), envs.RankOne(means)": 256,
     "bb.Players(bb.MCTopM()), seats('sensing')": 256,
     "bb.Players(bb.MusicalChairs(200)), seats('collision')": 256,
-    "bb.Players(bb.ADeQuA()), queues": 32,
+    "bb.Players(bb.ADeQuA()), queues": 8,
     "bb.CentralScheduler(queues.service), queues": 256,
 }
 CALLS = {

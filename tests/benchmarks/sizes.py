@@ -55,9 +55,9 @@ def against_numba(name, study, rounds, replicates, least=None, **shape):
 
 def arms():
     """Ten rounds for each arm, and replicates enough for a second or more."""
-    for size, replicates in zip(ARMS, (32_768, 4096, 64, 8), strict=True):
+    for size, replicates in zip(ARMS, (32_768, 4096, 256, 8), strict=True):
         for study in STUDIES:
-            fewer = max(2, replicates // 8) if study == "linear Thompson" else replicates
+            fewer = max(2, replicates // 16) if study == "linear Thompson" else replicates
             yield against_numba(f"{size:,} arms", study, max(1000, 10 * size), fewer, 1, arms=size)
 
 

@@ -53,6 +53,8 @@ FUNCTIONS = {
         v.at[jnp.array([i, i, 3, 9])].add(m[0]),
         m.at[jnp.array([i, 0, -1])].add(m),
         v.at[jnp.array([i])].add(m[0, :1]),
+        v.at[jnp.array([i - 1, i + 2])].add(m[0, :2], mode="drop", wrap_negative_indices=False),
+        v.at[jnp.array([i + 2])].add(1, mode="clip"),
     ),
     "algebra": lambda v, m, i: (
         m @ v,
@@ -125,6 +127,13 @@ def test_results_that_do_not_vary_stay_shared():
     varying, shared = lanes.vmap(lambda a, b: (a + b, b * 2))(lanes.Lanes(jnp.ones(3)), 1.0)
     assert lanes.is_lanes(varying)
     assert not lanes.is_lanes(shared)
+
+
+def test_a_long_maximum_finds_every_entry():
+    def largest(place):
+        return lanes.vmap(jnp.max)(jnp.where(jnp.arange(300) == place, place, -1))
+
+    assert lax.map(largest, jnp.arange(300)).tolist() == list(range(300))
 
 
 def test_lapack_never_gets_a_batch():

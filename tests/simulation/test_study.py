@@ -71,6 +71,16 @@ def test_a_replicate_depends_only_on_the_seed(batch):
     )
 
 
+def test_many_arms_are_counted_and_ranked_alike_in_any_block():
+    world = bb.envs.Gaussian(np.linspace(0, 30, 300), sd=0.1)
+    alone, many = (study(bb.UCB(), world, rounds=400, replicates=n, log=True) for n in (1, 40))
+    pd.testing.assert_frame_equal(alone.log(), many.log(), atol=1e-5)
+    arms = many.log(replicate=39).arm
+    assert sorted(arms[:300]) == list(range(300))
+    assert arms[300:].min() > 270
+    assert many.pulls[0, 39].values.tolist() == np.bincount(arms).tolist()
+
+
 def test_a_longer_run_extends_a_shorter_one():
     short, long = study(rounds=30, log=True), study(rounds=300, log=True, record=[30])
     pd.testing.assert_frame_equal(short.log(replicate=3), long.log(replicate=3)[:30])
