@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 
 MOST_ARMS = 1_000_000
+_ALWAYS_FITS = 2**26
 
 Labels = tuple[Hashable, ...]
 
@@ -158,8 +159,7 @@ def brief(value: Any) -> str:
 
 def memory(what: str, size: float, fix: str) -> None:
     """Refuse work of `size` bytes that the machine cannot hold."""
-    limit = 0.75 * psutil.virtual_memory().total
-    if size > limit:
+    if size > _ALWAYS_FITS and size > (limit := 0.75 * psutil.virtual_memory().total):
         raise MemoryError(
             f"{what} would need {size / 1e9:,.1f} GB, and this machine can spare "
             f"{limit / 1e9:.1f} GB. {fix}"

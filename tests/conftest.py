@@ -14,6 +14,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _share_compilations(tmp_path_factory):
+    """Many tests compile the same programs. Workers share them, for this run only."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of public tables, which is not part of the repository."""

@@ -12,7 +12,12 @@ def examples(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.examples] * (page.parent != ROOT))
+        for page in PAGES
+        if examples(page)
+    ],
 )
 def test_examples_run(page, figures, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -326,3 +326,11 @@ def test_self_play_approaches_the_equilibrium():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_optimistic_set_is_drawn_around_both_policies(figures):
+    ax = bb.plots.optimistic_set({"a": 0, "b": 0.5, "c": 1}, {"c": 0.1, "b": 0.5, "a": 1})
+    shaded = ax.collections[-1].get_paths()[0]
+    peak, thompson = (line.get_xydata()[0] for line in ax.lines)
+    assert peak[1] == pytest.approx(bb.vbos_policy([0, 0.5, 1], [1, 0.5, 0.1])[2] * 0.75**0.5)
+    assert shaded.contains_points([peak, thompson, (0.01, 0.01)]).tolist() == [True, True, False]

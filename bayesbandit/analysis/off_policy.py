@@ -36,7 +36,8 @@ def evaluate(
         As for `estimate`.
     target
         A dict from arm to probability; probabilities for each row, as a DataFrame with a column for
-        each arm or an array `[rows, arms]`; or a policy. A policy that learns is replayed, which
+        each arm or an array `[rows, arms]`; each row's arm, where labels are text; or a policy.
+        A policy that learns is replayed, which
         needs a log of uniform choices. A vector with the logged arm's probability under the target,
         for each row, gives no doubly robust value.
     context
@@ -100,7 +101,10 @@ def evaluate(
 
 
 def _by_row(value: Any) -> Any:
-    return value if isinstance(value, pd.DataFrame) else None
+    is_by_row = isinstance(value, pd.DataFrame) or (
+        isinstance(value, pd.Series) and isinstance(next(iter(value), None), str)
+    )
+    return value if is_by_row else None
 
 
 def _allow_for_few_successes(table: pd.DataFrame, log: logs.Log, size: float, level: float) -> None:
@@ -172,7 +176,10 @@ def _by_arm(
 
 def _target_probs(log: logs.Log, target: Any) -> tuple[np.ndarray, list[Any]]:
     """Probabilities `[1 or N, K]`, or `[N]` of the logged arms; and the target's unknown arms."""
-    if np.ndim(target) == 1 and len(target) == log.kept.size != len(log.labels):
+    is_vector = np.ndim(target) == 1 and len(target) == log.kept.size
+    if is_vector and isinstance(next(iter(target)), str):
+        target = pd.get_dummies(tables.column("target", target), dtype=float)
+    elif is_vector and len(target) != len(log.labels):
         if np.asarray(target).dtype.kind != "f":
             raise ValueError(
                 "target has one entry for each row, but not floats, so it may hold arms or "

@@ -4,6 +4,17 @@ from bayesbandit.plots.estimates import forest
 from bayesbandit.plots.experiments import allocation, history
 from bayesbandit.plots.posteriors import posteriors
 from bayesbandit.plots.searches import trials
-from bayesbandit.plots.studies import curves, pulls
+from bayesbandit.plots.simplex import optimistic_set
+from bayesbandit.plots.studies import curves, finals, pulls
 
-__all__ = ["allocation", "curves", "forest", "history", "posteriors", "pulls", "trials"]
+__all__ = [
+    "allocation",
+    "curves",
+    "finals",
+    "forest",
+    "history",
+    "optimistic_set",
+    "posteriors",
+    "pulls",
+    "trials",
+]

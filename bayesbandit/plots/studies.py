@@ -1,5 +1,7 @@
 """Plots of simulation results."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -18,25 +20,15 @@ _MOST_TICKS = 50
 
 def curves(values: xr.DataArray, level: float, lai_robbins: float | None, ax: Axes | None) -> Axes:
     """Means over replicates against the round, with confidence bands."""
-    ax, rounds = style.axes(ax), values["round"].values
-    handles, labels = [], list(values["policy"].values)
-    for index, (mean, margin) in enumerate(zip(*_mean_and_margin(values, level), strict=True)):
-        look = style.line(index)
-        handles += ax.plot(
-            rounds,
-            mean,
-            marker="o" if rounds.size == 1 else None,
-            label=style.text(labels[index]),
-            **look,
-        )
-        ax.fill_between(rounds, mean - margin, mean + margin, color=look["color"], alpha=0.2, lw=0)
+    ax, rounds, labels = style.axes(ax), values["round"].values, list(values["policy"].values)
+    handles = _bands(ax, rounds, *_mean_and_margin(values, level), labels)
     if lai_robbins is not None:
         labels.append(f"Lai-Robbins: {lai_robbins:.3g} ln t")
         handles += ax.plot(
             rounds, lai_robbins * np.log(rounds), ":", color="grey", label=labels[-1]
         )
     name = str(values.name)
-    ax.set(xlabel="Round", ylabel=_AXIS_LABELS.get(name, f"Cumulative {style.text(name)}"))
+    ax.set(xlabel="Round", ylabel=_axis_label(name))
     if name in ("backlog", "longest", "shortfall"):  # policies differ by orders of magnitude
         positive = values.mean("replicate").values
         ax.set_yscale(
@@ -46,6 +38,32 @@ def curves(values: xr.DataArray, level: float, lai_robbins: float | None, ax: Ax
     ax.margins(x=0)
     style.legend(ax, handles, labels)
     return ax
+
+
+def finals(
+    values: xr.DataArray, name: str, settings: np.ndarray, level: float, ax: Axes | None
+) -> Axes:
+    """Means over the replicates that share a setting, against that setting."""
+    ax, labels = style.axes(ax), list(values["policy"].values)
+    groups = values.assign_coords(setting=("replicate", settings)).groupby("setting")
+    means, margins = np.stack([_mean_and_margin(group, level) for _, group in groups], axis=-1)
+    handles = _bands(ax, np.unique(settings), means, margins, labels)
+    ax.set(xlabel=style.text(name), ylabel=f"{_axis_label(values.name)} at the end")
+    style.legend(ax, handles, labels)
+    return ax
+
+
+def _axis_label(metric: Any) -> str:
+    return _AXIS_LABELS.get(metric, f"Cumulative {style.text(metric)}")
+
+
+def _bands(ax: Axes, x: np.ndarray, means: Any, margins: Any, labels: list[Any]) -> list[Any]:
+    handles = []
+    for index, (mean, margin, label) in enumerate(zip(means, margins, labels, strict=True)):
+        look, marker = style.line(index), "o" if x.size == 1 else None
+        handles += ax.plot(x, mean, marker=marker, label=style.text(label), **look)
+        ax.fill_between(x, mean - margin, mean + margin, color=look["color"], alpha=0.2, lw=0)
+    return handles
 
 
 def pulls(counts: xr.DataArray, level: float, ax: Axes | None) -> Axes:

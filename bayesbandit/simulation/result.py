@@ -1,6 +1,6 @@
 """What a simulation returns."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -130,6 +130,7 @@ class Result:
         self,
         what: str | None = None,
         *,
+        against: Mapping[str, Any] | None = None,
         lai_robbins: bool | float = False,
         level: float = 0.95,
         ax: "Axes | None" = None,
@@ -140,6 +141,9 @@ class Result:
         ----------
         what
             "best_share", "pulls", or one of `metrics`. The default is the environment's measure.
+        against
+            Plot final values against a number that varies by replicate, as `{"gap": gaps}`.
+            Replicates with equal numbers are averaged.
         lai_robbins
             Add the line C ln t to a plot of regret: True for the environment's constant, or C.
         level
@@ -154,6 +158,11 @@ class Result:
             raise ValueError(f"what is {what!r}. {checks.suggestion(what, known)}")
         if lai_robbins is not False and what != "regret":
             raise ValueError("lai_robbins is a bound on regret, so it needs what='regret'.")
+        if against is not None:
+            if what == "pulls" or lai_robbins is not False:
+                raise ValueError("against is for metrics, and not with 'pulls' or lai_robbins.")
+            final = (self.best_share if what == "best_share" else self.metrics[what]).isel(round=-1)
+            return plots.finals(final, *_setting(against, final.sizes["replicate"]), level, ax)
         if what == "pulls":
             return plots.pulls(self.pulls, level, ax)
         constant = self._environment.lai_robbins() if lai_robbins is True else lai_robbins
@@ -235,6 +244,15 @@ class Result:
 
     def _repr_html_(self) -> str:
         return tables.as_html(self._title(), self.summary())
+
+
+def _setting(against: Any, replicates: int) -> tuple[str, np.ndarray]:
+    if not isinstance(against, Mapping) or len(against) != 1:
+        raise TypeError("against must be a dict with one name, such as {'gap': gaps}.")
+    ((name, values),) = against.items()
+    values = checks.array(f"against[{name!r}]", values).ravel()
+    checks.one_for_each_replicate(f"against[{name!r}]", values, replicates)
+    return name, values
 
 
 def _under(group: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -248,7 +248,8 @@ def play(runs: list[Run], workers: int, progress: bool | None) -> None:
                 future.result()
             is_long = time.perf_counter() - began > 3 and any(run.done for run in runs)
             if bar is None and (progress or (progress is None and is_long and pending)):
-                bar = _progress_bar(sum(len(block) * run.steps for run, block in blocks))
+                total = sum(len(block) * run.steps for run, block in blocks)
+                bar = _progress_bar(total, stays=bool(progress))
             if bar is not None:
                 bar.update(sum(run.done for run in runs) - bar.n)
     finally:
@@ -258,7 +259,8 @@ def play(runs: list[Run], workers: int, progress: bool | None) -> None:
             bar.close()
 
 
-def _progress_bar(total: int) -> Any:
+def _progress_bar(total: int, stays: bool) -> Any:
     from tqdm import tqdm
 
-    return tqdm(total=total, desc="Simulating", bar_format="{l_bar}{bar}| {elapsed}<{remaining}")
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    return tqdm(total=total, desc="Simulating", leave=stays, bar_format=layout)

@@ -233,7 +233,7 @@ def _marks(record: Any, rounds: int, batch: int) -> np.ndarray:
         points = min(checks.count("record", record), -(-rounds // batch))
         checks.memory(f"Recording {points:,} rounds", 32.0 * points, "Lower record.")
         even = np.arange(1, points + 1) * rounds // points
-        return np.unique(np.minimum(-(-even // batch) * batch, rounds))
+        return even if batch == 1 else np.unique(np.minimum(-(-even // batch) * batch, rounds))
     marks = checks.array("record", record, least=1, most=rounds).ravel()
     stray = marks[(marks % batch != 0) & (marks != rounds)]
     if stray.size:

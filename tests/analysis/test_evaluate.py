@@ -136,3 +136,14 @@ def test_replay_with_contexts():
 def test_bad_input(target, options, message):
     with pytest.raises(ValueError, match=message):
         bb.evaluate(contextual(0), target, **options)
+
+
+def test_a_target_may_name_each_rows_arm():
+    rng = np.random.default_rng(0)
+    arm, chosen = rng.choice(["a", "b"], (2, 400))
+    log = pd.DataFrame({"arm": arm, "reward": rng.normal(size=400), "propensity": 0.5})
+    expected = (2 * log.reward * (arm == chosen)).mean()
+    for target in (chosen, list(chosen), pd.Series(chosen, dtype="category")):
+        assert bb.evaluate(log, target).estimate["ipw"] == pytest.approx(expected)
+    with pytest.raises(ValueError, match="in row 1 they sum to 0"):
+        bb.evaluate(log, ["a", None, *chosen[2:]])

@@ -82,10 +82,12 @@ def batches():
 
 def libraries():
     """One replicate. Slow libraries play fewer rounds, less their time to set up."""
-    for size, rounds in [(10, 100), *((size, max(1000, 10 * size)) for size in (10, *ARMS))]:
+    cases = [(10, 100), (2, 1000), *((size, max(10_000, 10 * size)) for size in (2, 10, *ARMS[1:]))]
+    for size, rounds in cases:
         for study in STUDIES:
             mine, theirs = ours(*pair(study, size)[:2], rounds, 1), {}
-            for library in rivals.LIBRARIES:
+            # The last two are many times slower already at 1,000 arms.
+            for library in rivals.LIBRARIES[: 2 if size > 1000 else None]:
                 if (setting_up := library(study, size, 1)) is None:
                     continue
                 (start,), few = best_seconds(setting_up, repeats=1), 1

@@ -55,3 +55,14 @@ def test_mistakes(result):
         result.summary("ucb")
     with pytest.raises(ValueError, match="Did you mean 'pulls'"):
         result.plot("pull")
+
+
+def test_final_regret_against_a_setting(figures):
+    gaps = np.array([0.5, 0.2, 0.5, 0.2])
+    world = bb.envs.Bernoulli(np.c_[gaps, 0 * gaps])
+    result = bb.simulate(bb.ExploreThenCommit(50), world, rounds=100, replicates=4, seed=0)
+    ax = result.plot(against={"gap": gaps})
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), [[0.2, 10], [0.5, 25]], rtol=1e-5)
+    assert ax.get_xlabel() == "gap"
+    with pytest.raises(ValueError, match=r"against\['gap'\] has 2 rows"):
+        result.plot(against={"gap": [0.2, 0.5]})

@@ -1,0 +1,30 @@
+"""With STORE_OUTPUTS=1, these tests also rewrite the notebooks with fresh outputs."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+
+
+@pytest.mark.examples
+@pytest.mark.filterwarnings("ignore")  # Jupyter's own; the notebooks run in another process
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_runs(path, tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    was_stored = all(cell.execution_count for cell in code)
+    nbclient.execute(notebook, tmp_path, timeout=900, record_timing=False, coalesce_streams=True)
+    for cell in code:
+        messages = [output for output in cell.outputs if output.get("name") == "stderr"]
+        assert not [message.text for message in messages if "Warning" in message.text], cell.source
+        cell.outputs = [output for output in cell.outputs if output not in messages]
+    if os.environ.get("STORE_OUTPUTS"):
+        notebook.metadata.language_info = {"name": "python"}
+        nbformat.write(notebook, path)
+    else:
+        assert was_stored
