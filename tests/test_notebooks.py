@@ -19,12 +19,17 @@ def test_notebook_runs(path, tmp_path):
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     was_stored = all(cell.execution_count for cell in code)
     nbclient.execute(notebook, tmp_path, timeout=900, record_timing=False, coalesce_streams=True)
-    for cell in code:
-        messages = [output for output in cell.outputs if output.get("name") == "stderr"]
-        assert not [message.text for message in messages if "Warning" in message.text], cell.source
-        cell.outputs = [output for output in cell.outputs if output not in messages]
+    messages = [
+        output for cell in code for output in cell.outputs if output.get("name") == "stderr"
+    ]
     if os.environ.get("STORE_OUTPUTS"):
-        notebook.metadata.language_info = {"name": "python"}
-        nbformat.write(notebook, path)
+        for cell in code:
+            cell.outputs = [output for output in cell.outputs if output not in messages]
+        notebook.metadata = {
+            "kernelspec": notebook.metadata.kernelspec,
+            "language_info": {"name": "python"},
+        }
+        nbformat.write(nbformat.from_dict(notebook), path)
     else:
         assert was_stored
+    assert not [message.text for message in messages if "Warning" in message.text]

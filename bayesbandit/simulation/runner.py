@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,7 @@ from bayesbandit.simulation import checkpoints, loop
 from bayesbandit.simulation.checkpoints import Arrays, Checkpoint
 from bayesbandit.simulation.devices import Devices
 from bayesbandit.simulation.loop import Plan, State
+from bayesbandit.simulation.progress import Progress
 
 _CALL_SECONDS = 0.15
 _GROWTH, _FIRST_GROWTH = 32, 1024  # the most that a call may outgrow the one that was timed
@@ -98,8 +101,8 @@ class Run:
             code = traced.lower(lowering_platforms=("cpu",)).as_text().encode()
         return checkpoints.digest(code, *jax.tree.leaves(parts))
 
-    def play_block(self, block: range, cancelled: threading.Event) -> None:
-        """Play these replicates to the end, unless cancelled."""
+    def play_block(self, block: range, should_stop: Callable[[], bool | None]) -> None:
+        """Play these replicates to the end, asking `should_stop` between calls."""
         plan, study, devices = self.plan, self.study, self.study.devices
         with jax.default_device(devices.first):
             with jax.enable_x64(True):
@@ -108,10 +111,11 @@ class Run:
             with jax.enable_x64(plan.float64):
                 state = devices.call(loop.begin, plan, instances, self.policy, study.space)
                 (state, step), saved = self._unpaused(block, state), time.perf_counter()
-                while step < self.steps and not cancelled.is_set():
-                    state, step = self._advance(block, state, step)
+                is_stopped = should_stop()
+                while step < self.steps and not is_stopped:
+                    (state, step), is_stopped = self._advance(block, state, step), should_stop()
                     is_due = time.perf_counter() - saved > checkpoints.SAVE_SECONDS
-                    if step < self.steps and (is_due or cancelled.is_set()):
+                    if step < self.steps and (is_due or is_stopped):
                         self._save(block, state, step)
                         saved = time.perf_counter()
                 if step == self.steps:
@@ -234,33 +238,26 @@ class Run:
 
 def play(runs: list[Run], workers: int, progress: bool | None) -> None:
     """Play every block of every run. A failure or Ctrl-C stops them all."""
-    cancelled, began, bar = threading.Event(), time.perf_counter(), None
     # Policies take turns, so that they compile side by side and a broken one fails early.
     blocks = sorted(
         ((run, block) for run in runs for block in run.blocks()), key=lambda pair: pair[1].start
     )
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="bayesbandit")
-    try:
-        pending = {pool.submit(run.play_block, block, cancelled) for run, block in blocks}
-        while pending:
-            finished, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
-            for future in finished:
-                future.result()
-            is_long = time.perf_counter() - began > 3 and any(run.done for run in runs)
-            if bar is None and (progress or (progress is None and is_long and pending)):
-                total = sum(len(block) * run.steps for run, block in blocks)
-                bar = _progress_bar(total, stays=bool(progress))
-            if bar is not None:
-                bar.update(sum(run.done for run in runs) - bar.n)
-    finally:
-        cancelled.set()
-        pool.shutdown(wait=any(run.checkpoint for run in runs), cancel_futures=True)
-        if bar is not None:
-            bar.close()
-
-
-def _progress_bar(total: int, stays: bool) -> Any:
-    from tqdm import tqdm
-
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    return tqdm(total=total, desc="Simulating", leave=stays, bar_format=layout)
+    total, saves = sum(len(block) * run.steps for run, block in blocks), bool(runs[0].checkpoint)
+    with closing(Progress(progress, total, lambda: sum(run.done for run in runs))) as bar:
+        if len(blocks) == 1 and not saves:  # a thread would double a small study's time
+            blocks[0][0].play_block(blocks[0][1], bar.refresh)
+            return
+        cancelled = threading.Event()
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="bayesbandit")
+        try:
+            pending = {
+                pool.submit(run.play_block, block, cancelled.is_set) for run, block in blocks
+            }
+            while pending:
+                finished, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+                bar.refresh()
+        finally:
+            cancelled.set()
+            pool.shutdown(wait=saves, cancel_futures=True)

@@ -37,7 +37,7 @@ def ours(policy, world, rounds, replicates, **options):
     bb.simulate(policy, world, rounds=max(2, options.get("batch", 1)), **options)
     run = partial(bb.simulate, policy, world, rounds=rounds, **options)
     first = seconds(run)
-    repeats = min(8, int(1.5 / first))
+    repeats = min(8, max(int(1.5 / first), first < 10))  # other rounds may need other buffers
     return min([first, *(seconds(run) for _ in range(repeats))]) / rounds / replicates
 
 
@@ -112,7 +112,7 @@ def scaling():
         model = bb.Model(robust_hierarchy, arms, {"arms": arms})
         return bb.Thompson(model), model
 
-    cases = [(study, lambda k, s=study: pair(s, k)[:2], 512, 12) for study in STUDIES]
+    cases = [(study, lambda k, s=study: pair(s, k)[:2], 2048, 12) for study in STUDIES]
     for name, build, size, most in [*cases, ("SMC", hierarchy, 8, 15)]:
         base = ours(*build(10), 1000, size)
         for what, arms, rounds, count in (
