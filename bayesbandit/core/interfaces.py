@@ -71,6 +71,27 @@ class Component(eqx.Module):
 
         return jax.tree.map_with_path(convert, self)
 
+    def _repr_fields(self) -> dict[str, str]:
+        """The settings in its repr. One that is named "" is shown without a name."""
+        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+        return {name: _as_text(value) for name, value in values.items() if value is not None}
+
+    def __repr__(self) -> str:
+        named = self._repr_fields().items()
+        settings = ", ".join(f"{name}={text}" if name else text for name, text in named)
+        return f"{type(self).__name__}({settings})"
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        if value.size > 12:
+            return f"array{list(value.shape)}"
+        is_floats = value.ndim == 1 and value.dtype.kind == "f"
+        return str([float(f"{v:.4g}") for v in value] if is_floats else value.tolist())
+    if isinstance(value, Component):
+        return repr(value)
+    return getattr(value, "__name__", None) or checks.brief(value)
+
 
 class Space(Component):
     """The actions that are allowed: each fills M slots with arms."""

@@ -61,6 +61,10 @@ class Generative(Environment):
             contexts is None or contexts.per_arm,
         )
 
+    def _repr_fields(self) -> dict[str, str]:
+        given = {"truth": str([*self.latents])} if self.latents else {}
+        return {"": self.program.source.name, "arms": str(self.program.arms)} | given
+
     def problem(self) -> Problem:
         assert self.description is not None
         return self.description

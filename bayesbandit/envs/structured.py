@@ -124,8 +124,8 @@ class Architectures(Environment):
 
     space: Product
     scores: Any
-    gaps: Any
-    shortfall: Any
+    gaps: Any = eqx.field(repr=False)
+    shortfall: Any = eqx.field(repr=False)
     labels: checks.Labels = eqx.field(static=True)
     measure: ClassVar[str] = "shortfall"
 

@@ -1,6 +1,5 @@
 """What all policies that keep a belief have in common."""
 
-import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -56,14 +55,12 @@ class BeliefPolicy(Policy):
     def diagnostics(self) -> dict[str, Array]:
         return self.belief.diagnostics()
 
-    def __repr__(self) -> str:
-        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+    def _repr_fields(self) -> dict[str, str]:
         hidden = {"belief", "model"} | ({"inference"} if self.inference == "auto" else set())
-        shown = [f"{k}={v!r}" for k, v in values.items() if k not in hidden and v is not None]
-        if self.model is not None:
-            is_model = isinstance(self.model, Model)
-            shown.insert(0, self.model.describe(self.inference) if is_model else repr(self.model))  # type: ignore[union-attr]
-        return f"{type(self).__name__}({', '.join(shown)})"
+        shown = {name: text for name, text in super()._repr_fields().items() if name not in hidden}
+        if isinstance(self.model, Model):
+            return {"": self.model.describe(self.inference)} | shown
+        return shown if self.model is None else {"": repr(self.model)} | shown
 
 
 def choose_best(key: Array, scores: Array, space: Space) -> Decision:

@@ -1,6 +1,5 @@
 """Policies made from other policies."""
 
-import dataclasses
 import math
 from typing import Any, ClassVar, Self
 
@@ -48,10 +47,9 @@ class Wrapper(Policy):
     def needs_probs(self) -> bool:
         return self.policy.needs_probs
 
-    def __repr__(self) -> str:
-        names = [field.name for field in dataclasses.fields(self) if field.repr][1:]
-        shown = [repr(self.policy), *(f"{name}={getattr(self, name)!r}" for name in names)]
-        return f"{type(self).__name__}({', '.join(shown)})"
+    def _repr_fields(self) -> dict[str, str]:
+        shown = super()._repr_fields()
+        return {"": shown.pop("policy")} | shown
 
 
 class Discounted(Wrapper):

@@ -162,7 +162,9 @@ def test_growing_data_compiles_rarely(compilations):
 
 
 @pytest.mark.filterwarnings("ignore::bayesbandit.FitWarning")
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "engine", [pytest.param(e, marks=[pytest.mark.slow] * (e != "smc")) for e in ENGINES]
+)
 def test_regret_is_near_the_exact_posteriors(engine):
     model = bb.models.NormalNormal(arms=3)
     policies = {"exact": bb.Thompson(model), engine: bb.Thompson(model, engine)}
@@ -179,6 +181,7 @@ def test_a_fixed_schedule_and_batches():
     assert result.diagnostics.refits.values.tolist() == [[4] * 3]
 
 
+@pytest.mark.slow
 def test_several_observed_sites_in_a_simulation():
     model = zoo.model_of("hurdle-lognormal")
     policies = {"TS": bb.Thompson(model), "uniform": bb.Uniform()}

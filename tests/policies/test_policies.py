@@ -211,3 +211,19 @@ def test_epsilon_first_does_not_commit_to_an_arm_it_never_saw():
 def test_bad_settings(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_reprs_show_the_settings():
+    model = bb.models.BetaBernoulli(arms=2)
+    shown = {
+        "Discounted(EpsilonGreedy(epsilon=0.1), discount=0.9)": bb.Discounted(
+            bb.EpsilonGreedy(0.1), 0.9
+        ),
+        "Bernoulli(means=[0.1, 0.2], space=TopK(1), labels=('a', 'b'))": bb.envs.Bernoulli(
+            {"a": 0.1, "b": 0.2}
+        ),
+        "Generative(beta_bernoulli, arms=2, truth=['rate'])": model.environment(
+            {"rate": [0.1, 0.2]}
+        ),
+    }
+    assert [*map(repr, shown.values())] == [*shown]

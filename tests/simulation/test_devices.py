@@ -105,12 +105,13 @@ def test_the_loop_lowers_for_cuda(policy, world, batch, as_if_on_a_gpu, monkeypa
     with pytest.raises(Lowered) as caught:
         bb.simulate(policy, world, rounds=100, replicates=20_000, batch=batch, seed=0)
     plan, module = caught.value.args
-    assert plan.lanes >= (20_000 if "smc" not in repr(policy).lower() and batch == 1 else 64) / 100
+    assert plan.lanes >= 256
     assert "stablehlo.while" in module
     assert not re.search("callback|lapack|infeed|outfeed", " ".join(re.findall(r"@\w+", module)))
     assert all("HIGHEST, HIGHEST" in line for line in module.splitlines() if ".dot_general" in line)
 
 
+@pytest.mark.slow
 def test_a_gpu_plays_approximate_posteriors_side_by_side(request):
     policy, options = bb.Thompson(BETA, "smc"), {"rounds": 30, "replicates": 3, "seed": 0}
     alone = bb.simulate(policy, BETA, **options, precision="float64")
