@@ -6,7 +6,6 @@ other, and a key gives the same draws, up to rounding, in float32 and in float64
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import jax
@@ -14,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from scipy import special
 
 from bayesbandit.threefry import words
 
@@ -37,10 +35,26 @@ __all__ = [
 NO_ARM = -1
 """What `argmax` returns when a score is NaN, or when all are minus infinity."""
 
-_LARGEST_Z = 6.4  # 32 bits reach 6.34 standard deviations
-_NORMAL_DEGREE = 12
-_NORMAL_SPAN = 21.0  # -log(4 p (1 - p)) at _LARGEST_Z
-_GAMMA_DEGREES = (12, 8, 5, 2)  # in z / sqrt(shape), for each power of 1 / shape
+# Least-squares fits to SciPy's quantiles, written out so that every machine has the same digits.
+# `python -m tests.quantile_fits` makes them.
+_NORMAL_SPAN = 21.0
+# fmt: off
+_NORMAL_TERMS = (  # of z / (1 - 2p), in -log(4p(1 - p)) / _NORMAL_SPAN
+    1.25330971365, 6.89170089302, 7.10810617467, -27.5244821903, -85.5441771569, 729.417646721,
+    -2117.5106136, 3379.17722907, -3047.84185085, 1241.70814785, 196.166226087, -380.808485276,
+    103.769540682,
+)
+_GAMMA_TERMS = (  # of log(G / a), in z / sqrt(a); a row for each power of 1 / a
+    (0.0, 1.0, -0.166645600954, 0.0278283218512, -0.00386272660958, 0.000179228327625,
+     0.000117589357778, -2.64054854281e-05, -1.11011886409e-06, 7.6944282211e-07,
+     -2.60912198712e-08, -9.61831458187e-09, 8.29755619309e-10),
+    (-0.33329819371, 0.138824012849, -0.0363945807842, 0.00621607941855, 0.000347626869309,
+     -0.000373683919428, 2.40564803382e-05, 1.0562087177e-05, -1.30984134615e-06),
+    (-0.0362822368582, 0.0154818651118, -0.00205011427885, -0.00180755198663, 0.000446131375307,
+     -3.41548941853e-05),
+    (0.00306694758337, -0.00320176568947, 0.00175276022492),
+)
+# fmt: on
 _SMALL_RATE, _SMALL_RATE_TERMS = 12.0, 44
 _MOST_PASSES = 32  # passes of argmax vectorise, and a sort does not
 _MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
@@ -229,7 +243,7 @@ def _normal_from(word: Array) -> Array:
     upper = word >= np.uint32(2**31)
     tail = (jnp.where(upper, ~word, word).astype(np.int32).astype(float) + 0.5) * 2.0**-32
     depth = jnp.log(4 * tail * (1 - tail)) * (-1 / _NORMAL_SPAN)
-    size = (1 - 2 * tail) * _polynomial(_normal_coefficients(), depth)
+    size = (1 - 2 * tail) * _polynomial(_NORMAL_TERMS, depth)
     return jnp.where(upper, size, -size)
 
 
@@ -237,9 +251,7 @@ def _log_gamma_from(word: Array, shape: Array) -> Array:
     """The quantile of log(G / shape) at (word + 1/2) / 2^32, for shapes of at least 1."""
     spread = lax.rsqrt(shape)
     leading = _normal_from(word) * spread
-    return _polynomial(
-        [_polynomial(row, leading) for row in _gamma_coefficients()], spread * spread
-    )
+    return _polynomial([_polynomial(row, leading) for row in _GAMMA_TERMS], spread * spread)
 
 
 def _lowering(key: Array, shape: Array) -> Array:
@@ -255,45 +267,3 @@ def _polynomial(coefficients: Sequence[Any], x: Array) -> Array:
         pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
         terms, x = pairs + terms[2 * len(pairs) :], x * x
     return terms[0]
-
-
-@cache
-def _normal_coefficients() -> list[float]:
-    """Fit z / (1 - 2p) as a polynomial in -log(4p(1 - p)), for tail probabilities p."""
-    z = np.linspace(1e-3, _LARGEST_Z, 400)
-    tail = special.ndtr(-z)
-    depth = -np.log(4 * tail * (1 - tail)) / _NORMAL_SPAN
-    weight = _importance(z) * (1 - 2 * tail)
-    fit = np.polynomial.polynomial.polyfit(depth, z / (1 - 2 * tail), _NORMAL_DEGREE, w=weight)
-    return fit.tolist()
-
-
-@cache
-def _gamma_coefficients() -> list[list[float]]:
-    """Fit log(G / a) as a polynomial in z / sqrt(a) and 1 / a, at equal quantiles of G and z."""
-    grid = np.meshgrid(np.linspace(-_LARGEST_Z, _LARGEST_Z, 65), np.linspace(0.02, 1, 25) ** -2)
-    z, shape = (axis.ravel() for axis in grid)
-    tail = special.ndtr(-abs(z))
-    draw = np.where(z < 0, special.gammaincinv(shape, tail), special.gammainccinv(shape, tail))
-    # Errors are weighed as errors in z, by dz / d log G.
-    weight = _importance(z) * np.exp(
-        shape * np.log(draw) - draw - special.gammaln(shape) + z**2 / 2
-    )
-    leading = z / np.sqrt(shape)
-    # The leading term is exact, so the error vanishes as the shape grows.
-    powers = [
-        (j, i) for j, top in enumerate(_GAMMA_DEGREES) for i in range(top + 1) if i + j * 2 > 1
-    ]
-    basis = np.stack([(leading / _LARGEST_Z) ** i / shape**j for j, i in powers], axis=1)
-    rest = np.log(draw / shape) - leading
-    fit = np.linalg.lstsq(basis * weight[:, None], rest * weight)[0]
-    rows = [[0.0] * (top + 1) for top in _GAMMA_DEGREES]
-    rows[0][1] = 1.0
-    for (j, i), coefficient in zip(powers, fit, strict=True):
-        rows[j][i] = float(coefficient / _LARGEST_Z**i)
-    return rows
-
-
-def _importance(z: np.ndarray) -> np.ndarray:
-    """Favour a small CDF error, without letting the far tails go."""
-    return np.exp(-(z**2) / 2) + 2e-3

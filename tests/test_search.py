@@ -137,7 +137,7 @@ def test_failures_interruptions_and_resuming(tmp_path, figures):
     assert "MemoryError: too big" in set(resumed.log().error)
     assert resumed.best.score == resumed.plot().lines[1].get_ydata()[-1] == -5
     for space, more in ((SMALL, {}), (SMALL | {"a": [1, 2]}, options)):
-        with pytest.raises(ValueError, match="another goal or space"):
+        with pytest.raises(ValueError, match=r"another (goal|space)"):
             bb.Search(space, path=tmp_path / "a.db", **more)
     with pytest.raises(ValueError, match="has the arms"):
         bb.Experiment(bb.UCB(), 7, seed=2, path=tmp_path / "a.db")
@@ -173,3 +173,19 @@ def test_no_feasible_architecture(slots):
 @pytest.mark.slow
 def test_networks_on_digits():
     assert architectures.search_digits(30).best.score > 0.92
+
+
+def test_a_tight_constraint_on_a_large_space_is_followed_to_its_end():
+    space = bb.spaces.Product({k: range(10) for k in "abcdef"}, lambda z: sum(z.values()) <= 4)
+    found = bb.search(space, lambda z: z["a"], 40, method=bb.RandomSearch())
+    assert len(found.log().drop_duplicates([*"abcdef"])) == 40
+
+
+def test_two_searches_share_a_budget_and_the_best_is_feasible(tmp_path):
+    def joined_by_another(net):
+        bb.search(SMALL, score, 11, path=tmp_path / "a.db")
+        return score(net)
+
+    assert len(bb.search(SMALL, joined_by_another, 11, path=tmp_path / "a.db").log()) == 11
+    tighter = bb.spaces.Product(SMALL, lambda net: net["a"] == 1)
+    assert bb.Search(tighter, path=tmp_path / "a.db").best.architecture["a"] == 1

@@ -3,6 +3,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -218,3 +219,27 @@ def test_spaces_work_live(space, arms, tmp_path):
 def test_impossible_set_ups(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_a_table_of_means_is_read_by_label():
+    space = Matching(["a", "b"], ["x", "y", "z"])
+    table = pd.DataFrame([[0.1, 0.2, 0.3], [0.4, 0.5, 0.6]], ["b", "a"], ["x", "z", "y"])
+    assert bb.envs.Bernoulli(table, space=space).means.tolist() == [0.4, 0.6, 0.5, 0.1, 0.3, 0.2]
+    square = pd.DataFrame(np.add.outer(*[[8, 1, 2, 4]] * 2), [*"dabc"], [*"dabc"])
+    assert bb.envs.Gaussian(square, space=Pairs([*"abcd"])).means.tolist() == [3, 5, 9, 6, 10, 12]
+    for means, message in [
+        (table.T, "Transpose"),
+        (table.rename(index={"b": "B"}), "Did you mean 'b'"),
+        ({pair[::-1]: 0.5 for pair in space.labels}, "which is not an arm"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            bb.envs.Bernoulli(means, space=space)
+
+
+@pytest.mark.parametrize(
+    "space", [Matching(3, 3, rank_one=True), Pairs(4, rank_one=True)], ids=repr
+)
+def test_rank_one_spaces_avoid_a_retired_pair(space):
+    live = bb.Experiment(bb.RankOneThompson(), seed=0, space=space)
+    live.remove_arm(space.labels[0])
+    assert set(live.choose(200).arm) <= set(space.labels[1:])

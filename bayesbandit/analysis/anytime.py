@@ -157,6 +157,11 @@ class Watched(Wrapper):
     def prepare(self, problem: Problem) -> Self:
         if problem.x_shape is not None or problem.arms < 2:
             raise ValueError("stop= needs an environment with two or more arms, and no features.")
+        if problem.revalued:
+            raise ValueError(
+                "stop= compares mean rewards, but this model values arms by its 'expected_reward' "
+                "site. Simulate without stop=."
+            )
         rewards, rule = problem.require_one_reward("A stopping rule"), self.rule
         if rule.bounds is not None:
             problem.require_rewards(Support(*rule.bounds), "The stopping rule", "Widen its bounds.")

@@ -1,6 +1,7 @@
 """Read and check a log."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -103,6 +104,7 @@ def read(
         raise ValueError(
             "log has no rows. Totals are not in a log: use the experiment's summary()."
         )
+    _check_time_order(table, kept)
     table = tables.respelled(table, (f"{names['probs']}{label}" for label in labels))
 
     def numbers(role: str, name: str, support: Support | None = None) -> np.ndarray:
@@ -183,6 +185,19 @@ def _decided(
         4,
     )
     return kept & ~history
+
+
+def _check_time_order(table: pd.DataFrame, kept: np.ndarray) -> None:
+    """Exports often put the newest row first."""
+    rows = np.flatnonzero(kept)
+    sample = table.iloc[rows[:: -(-rows.size // 1000)]]
+    for name, times in sample.items():
+        is_time = re.match(r"\d{4}-\d\d-\d\d", str(times.iloc[0])) is not None
+        if is_time and (text := times.astype(str)).nunique() > 3 and text.is_monotonic_decreasing:
+            raise ValueError(
+                f"Column {name!r} runs from the newest row to the oldest, but a log starts with "
+                "the oldest. Reverse it with log[::-1], or drop the column if it is another time."
+            )
 
 
 def _column(table: pd.DataFrame, name: str, role: str) -> pd.Series:

@@ -73,7 +73,7 @@ def evaluate(
         closed = rows.counts == 0 if rows.probs is None else (rows.probs == 0) | (rows.counts == 0)
         outside += [rows.labels[arm] for arm in ((probs > 0) & closed).any(axis=0).nonzero()[0]]
     size = weights.sum() ** 2 / (weights @ weights) if weights.any() else 0.0
-    overlap = _overlap(weights, size, outside)
+    overlap = _overlap(weights, size, outside, rows.labels)
 
     values = pd.DataFrame(
         np.nan, pd.Index(["ipw", "snipw", "dr"], name="estimator"), ["estimate", "se"]
@@ -118,10 +118,12 @@ def _allow_for_few_successes(table: pd.DataFrame, log: logs.Log, size: float, le
     table.loc[few, "upper"] = np.maximum(table["upper"], unit * (centre + margin))
 
 
-def _overlap(weights: np.ndarray, size: float, outside: list[Any]) -> str:
+def _overlap(weights: np.ndarray, size: float, outside: list[Any], labels: checks.Labels) -> str:
     if outside or size == 0:
         what = f"arms {checks.brief(outside)}" if outside else "arms"
         message = f"The target's value is unidentified: it chooses {what} where the log never does."
+        if outside and outside[0] not in labels:
+            message += f" {checks.suggestion(outside[0], labels)}"
         warnings.warn(message, logs.AnalysisWarning, 3)
         return "unidentified"
     # Weights average 1 unless the target goes where the logging policy could not.
@@ -176,6 +178,7 @@ def _by_arm(
 
 def _target_probs(log: logs.Log, target: Any) -> tuple[np.ndarray, list[Any]]:
     """Probabilities `[1 or N, K]`, or `[N]` of the logged arms; and the target's unknown arms."""
+    target = {target: 1} if isinstance(target, str) else target
     is_vector = np.ndim(target) == 1 and len(target) == log.kept.size
     if is_vector and isinstance(next(iter(target)), str):
         target = pd.get_dummies(tables.column("target", target), dtype=float)

@@ -114,9 +114,20 @@ class Space(Component):
         """Its own names for the arms, if it has any."""
         return None
 
-    def flattened(self, values: np.ndarray) -> np.ndarray:
-        """Values by arm `[..., K]`, from any other layout that is natural to this space."""
+    def flattened(self, values: np.ndarray, axes: Any = None) -> np.ndarray:
+        """Values by arm `[..., K]`, from any other layout that is natural to this space.
+
+        `axes` are a DataFrame's index and columns.
+        """
         return values
+
+    def for_masks(self) -> "Space":
+        """This space, able to avoid any arm."""
+        return self
+
+    def definition(self) -> str | None:
+        """Whatever defines the actions and is not in the repr, to tell stored spaces apart."""
+        return None
 
     @abstractmethod
     def best(self, key: Array, scores: Array) -> Array:
@@ -177,6 +188,10 @@ class Problem:
         Whether this is a real experiment. Beliefs are then sized for accuracy, and grow as needed.
     players
         The number of players, where each slot is a player's own.
+    batch, delayed
+        The number of rounds between updates, and whether rewards may miss the next update.
+    revalued
+        Whether an arm is worth something other than its mean reward.
     """
 
     labels: checks.Labels
@@ -190,6 +205,9 @@ class Problem:
     most_rows: int = 0
     live: bool = False
     players: int = 0
+    batch: int = 1
+    delayed: bool = False
+    revalued: bool = False
 
     @property
     def arms(self) -> int:

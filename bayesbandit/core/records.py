@@ -120,7 +120,7 @@ class Rows(NamedTuple):
 
     def sum_by_arm(self, values: ArrayLike, arms: int) -> Array:
         """Sum `values` (`[N]`, or one number) over each arm's observations, giving `[K]`."""
-        return self.added_to(jnp.zeros(arms, bool), values)
+        return self.added_to(jnp.zeros(arms, "int32"), values)
 
     def added_to(self, totals: ArrayLike, values: ArrayLike) -> Array:
         """`totals[K]` plus `sum_by_arm(values)`. Of many arms, it touches only those pulled."""

@@ -59,7 +59,8 @@ class Delayed(Environment):
         return self.environment.stored + self.row_size * self.delay
 
     def problem(self) -> Problem:
-        return self.environment.problem()
+        problem = self.environment.problem()
+        return dataclasses.replace(problem, delayed=problem.delayed or self.delay > 0)
 
     def prepare(self, replicates: int, rounds: int) -> Self:
         problem = self.problem()

@@ -59,6 +59,7 @@ class Generative(Environment):
             ratio,
             self.program.x_shape if contexts is None else contexts.shape,
             contexts is None or contexts.per_arm,
+            revalued=self.program.overrides_mean,
         )
 
     def _repr_fields(self) -> dict[str, str]:

@@ -120,7 +120,7 @@ class Queues(Environment):
         )
         stamps = lax.dynamic_update_slice(self.stamps, latest, (now // _WORD * arm.size,))
         earliest = jnp.where(self.length == 0, now, self.oldest + (cleared & ~sends_fresh))
-        oldest = _first_packet(stamps, earliest.astype("int32"), length > 0)
+        oldest = _first_packet(stamps, earliest.astype("int32"), length > 0, now)
         rows = Rows.answering(context._replace(x=None), decision, {"reward": 1.0 * cleared})
         stepped = self.replace(length=length, oldest=oldest, stamps=stamps, latest=latest)
         metrics = {"arrived": fresh.sum(), "cleared": cleared.sum()}
@@ -130,7 +130,7 @@ class Queues(Environment):
         return {"backlog": self.length.mean(dtype=float), "longest": self.length.max()}
 
 
-def _first_packet(stamps: Array, earliest: Array, wanted: Array) -> Array:
+def _first_packet(stamps: Array, earliest: Array, wanted: Array, now: Array) -> Array:
     """For each queue that is `wanted`, its first set bit from `earliest` on."""
     queues = jnp.arange(earliest.size, dtype="int32")
 
@@ -138,6 +138,8 @@ def _first_packet(stamps: Array, earliest: Array, wanted: Array) -> Array:
         round, wanted = state
         bits = stamps[round // _WORD * queues.size + queues] >> (round % _WORD).astype("uint32")
         zeros = lax.population_count(~bits & (bits - 1)).astype("int32")
-        return round + wanted * jnp.minimum(zeros, _WORD - round % _WORD), wanted & (bits == 0)
+        # The rounds that pad a last batch have no bits to find.
+        goes_on = wanted & (bits == 0) & (round < now)
+        return round + wanted * jnp.minimum(zeros, _WORD - round % _WORD), goes_on
 
     return lax.while_loop(lambda state: state[1].any(), skip, skip((earliest, wanted)))[0]

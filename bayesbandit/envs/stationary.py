@@ -79,7 +79,10 @@ class Stationary(Environment):
             arms = list(named) if arms is None else arms
             means = checks.aligned("means", means, checks.labels(arms))
         given = checks.array("means", means, **self.limits)
-        columns, means = getattr(means, "columns", None), space.flattened(given)
+        columns, means = (
+            getattr(means, "columns", None),
+            space.flattened(given, getattr(means, "axes", None)),
+        )
         if arms is None and columns is not None and means.shape == given.shape:
             arms = columns
         elif arms is None and means.shape[-1:] == (len(space.labels or ()),):

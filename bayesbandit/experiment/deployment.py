@@ -66,7 +66,7 @@ class Deployment:
     """It never changes. States go in and come out."""
 
     def __init__(self, policy: Policy, space: Space, setup: Setup) -> None:
-        self.setup, self.space = setup, space.over(setup.labels)
+        self.setup, self.space = setup, space.over(setup.labels).for_masks()
         owner, features = modelled(policy), setup.features
         model: Any = owner and owner.model
         per_arm = features and features.per_arm

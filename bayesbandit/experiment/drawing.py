@@ -10,12 +10,16 @@ from bayesbandit.experiment.deployment import is_single
 from bayesbandit.experiment.ledger import Ledger
 from bayesbandit.experiment.recorder import Standing
 
+_STREAM = 0x42616E64
+
 
 class Drawer:
     """Row i is decided by the i-th word of one stream, so nothing but the seed need be stored."""
 
     def __init__(self, seed: int) -> None:
-        self._stream, self._position = np.random.PCG64(seed), 0
+        # Not the stream of `default_rng(seed)`, from which a rehearsal may draw its rewards.
+        own = np.random.SeedSequence(seed, spawn_key=(_STREAM,))
+        self._stream, self._position = np.random.PCG64(own), 0
         self._start = self._stream.state
         self._cached: tuple[Any, Any, Any] = None, None, None
 

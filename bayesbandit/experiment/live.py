@@ -316,7 +316,8 @@ class Experiment:
     def summary(self, x: Any = None, level: float = 0.95, *, control: Any = None) -> pd.DataFrame:
         """Each arm's expected reward, as in `Posterior.summary`, and its `pending` choices.
 
-        Retired arms cannot be best. For a policy without a model, the posterior is that of
+        Retired arms cannot be best. Where an action has several arms, `prob_best` is the chance
+        of being in the best action. For a policy without a model, the posterior is that of
         `BetaBernoulli()` if rewards are 0 or 1, and otherwise of a vague Normal model.
 
         Parameters
@@ -324,6 +325,8 @@ class Experiment:
         x
             The features at which to compare the arms. The default averages over the visitors so
             far.
+        control
+            An arm to compare with, which adds the differences from it and the lifts over it.
         """
         with self._recorder.call(write=False):
             return self._looking(x).summary(x, level, control)
@@ -418,7 +421,7 @@ class Experiment:
         try:
             with self._recorder.call(write=False):
                 file, report = self._recorder.file, self._looking(None)
-                return report.display(str(file.path) if file else "memory")
+                return report.display(file.path.name if file else "memory")
         except (ValueError, OSError) as error:
             return [f"Experiment: {error}"], pd.DataFrame()
 
@@ -428,10 +431,9 @@ class Experiment:
 
     def _reward(self, kind: str, rows: np.ndarray, rewards: Any) -> None:
         recorder, standing = self._recorder, self._recorder.standing
-        if isinstance(rewards, Mapping) and rewards.keys() < set(standing.setup.sites):
-            rewards = dict.fromkeys(standing.setup.sites, np.nan) | dict(
-                rewards
-            )  # a mask may hide them
+        binding = standing.deployment.binding
+        if binding and binding.program.has_masks and isinstance(rewards, Mapping):
+            rewards = dict.fromkeys(standing.setup.sites, np.nan) | dict(rewards)  # may be hidden
         given = observations.by_site(standing.setup.sites, rewards)
         given = {site: inputs.repeated(values, len(rows)) for site, values in given.items()}
         tables.check_lengths({"ids": rows, **given})

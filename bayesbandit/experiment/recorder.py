@@ -162,7 +162,7 @@ class Recorder:
             deployment = Deployment(policy, self.space, setup)
             setup = setup._replace(sites=deployment.sites)
         if self.file is not None:
-            parts = {"policy": policy, "space": self.space}
+            parts = {"space": self.space, "policy": policy}
             setup = setup._replace(
                 identity=identity.identity(parts, deployment.bindings if deployment else [])
             )

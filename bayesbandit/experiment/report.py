@@ -11,7 +11,8 @@ import pandas as pd
 from bayesbandit import checks, tables, threefry
 from bayesbandit.analysis import AnalysisWarning
 from bayesbandit.core import Belief, Joint, Policy
-from bayesbandit.experiment.deployment import Deployment, State, modelled
+from bayesbandit.experiment.actions import best_actions
+from bayesbandit.experiment.deployment import Deployment, State, is_single, modelled
 from bayesbandit.experiment.ledger import Ledger
 from bayesbandit.experiment.recorder import Standing
 from bayesbandit.inference.history import Columns
@@ -30,7 +31,7 @@ from bayesbandit.spaces import TopK
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_STAGES = 40
+_FEWEST_STAGES, _STAGES = 5, 40
 _SUSPECT_RUN = 20  # rewards, with none of 0, after which the zeros look unreported
 
 
@@ -83,6 +84,10 @@ class Report:
                 belief = fitting.settled(belief, self._keys)[0]
         arguments = belief, deployment.binding, self._keys(2, 0), self._context(x), level
         table, joint = summarise(*arguments, control=control, available=active)
+        if self.standing.deployment and not is_single(space := self.standing.deployment.space):
+            table = table.assign(
+                prob_best=best_actions(space, active, joint)[0], expected_loss=np.nan
+            )
         table.insert(0, "n", self.counts)
         table.insert(7, "pending", self.pending)
         return table if active.all() else table.assign(retired=~active), joint
@@ -137,7 +142,7 @@ class Report:
     def allocation(self) -> pd.DataFrame:
         """Each arm's share of the pulls, in stretches that are indexed by their last round."""
         rows = self.ledger.rows
-        stretches = int(np.clip(self.ledger.rounds // 50, 1, _STAGES))
+        stretches = int(np.clip(self.ledger.rounds // 50, _FEWEST_STAGES, _STAGES))
         stretch = (rows["round"] / self.ledger.rounds * stretches).astype(np.int64)
         weights, arms = np.where(rows["span"] > 0, rows["count"], 1), len(self.labels)
         counts = np.bincount(stretch * arms + rows["arm"], weights, stretches * arms).reshape(

@@ -8,11 +8,16 @@ import numpy as np
 from bayesbandit import checks
 from bayesbandit.analysis import StopRule
 from bayesbandit.experiment import records
+from bayesbandit.experiment.actions import best_actions
+from bayesbandit.experiment.deployment import is_single
 from bayesbandit.experiment.report import Report
 
 
 class Recommendation(NamedTuple):
-    """Whether to `stop`, for which `arm`, and why. It is true if the advice is to stop."""
+    """Whether to `stop`, for which `arm`, and why. It is true if the advice is to stop.
+
+    Where an action has several arms, `arm` is a list.
+    """
 
     stop: bool
     arm: Any
@@ -63,6 +68,13 @@ def _fitting(rule: StopRule, report: Report) -> StopRule:
         raise ValueError("A StopRule assumes no drift, and this policy discounts. Use max_loss=.")
     if len(deployment.sites) > 1:
         raise ValueError("A StopRule needs rewards with one part. Use max_loss=.")
+    if deployment.binding and deployment.binding.program.overrides_mean:
+        raise ValueError(
+            "A StopRule compares mean rewards, but this model values arms by its 'expected_reward' "
+            "site. Use max_loss=."
+        )
+    if not is_single(deployment.space):
+        raise ValueError("A StopRule names one arm, but an action has several. Use max_loss=.")
     low, high = deployment.support.low, deployment.support.high
     if rule.bounds is None and rule.scale is None and math.isfinite(high - low):
         rule = rule.replace(bounds=(low, high))
@@ -121,16 +133,17 @@ def _by_loss(report: Report, most: float, dependence: set[str]) -> Recommendatio
             "the arms met different visitors, which the posterior ignores. If that made no "
             "difference, pass context_free=True."
         )
-    losses = (
-        report.summarised(None, 0.95)[0]["expected_loss"].where(report.ledger.active).to_numpy()
-    )
-    best = int(np.nanargmin(losses))
-    if losses[best] > most:
-        return _go_on(
-            f"the least expected loss is {losses[best]:.3g}, over {most:g}.{_late(report)}"
-        )
-    reason = f"its expected loss is {losses[best]:.3g}.{_late(report)}"
-    return Recommendation(True, report.labels[best], reason)
+    table, joint = report.summarised(None, 0.95)
+    best: Any
+    if is_single(report.standing.deployment.space):
+        losses = table["expected_loss"].where(report.ledger.active).to_numpy()
+        best, loss = report.labels[np.nanargmin(losses)], np.nanmin(losses)
+    else:
+        _, arms, loss = best_actions(report.standing.deployment.space, report.ledger.active, joint)
+        best = [report.labels[arm] for arm in arms]
+    if not loss <= most:
+        return _go_on(f"the least expected loss is {loss:.3g}, over {most:g}.{_late(report)}")
+    return Recommendation(True, best, f"its expected loss is {loss:.3g}.{_late(report)}")
 
 
 def _late(report: Report) -> str:

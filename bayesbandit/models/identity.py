@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesbandit import checks, lanes
-from bayesbandit.core import Support
+from bayesbandit.core import Space, Support
 from bayesbandit.models.binding import Binding
 from bayesbandit.models.model import Model
 from bayesbandit.tracing import Program
@@ -57,6 +57,8 @@ def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, "a model"
     elif dataclasses.is_dataclass(value):
         yield name, type(value).__name__
+        if isinstance(value, Space) and (definition := value.definition()):
+            yield f"{name}'s definition", [float(zlib.crc32(definition.encode())), 0.0]
         for field in dataclasses.fields(value):
             if field.repr:
                 yield from _settings(f"{name}.{field.name}", getattr(value, field.name))
@@ -64,7 +66,11 @@ def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, str(sorted(map(str, named)))
         for label, entry in named.items():
             yield from _settings(f"{name}[{str(label)!r}]", entry)
-    elif value is None or isinstance(value, str | bool):
+    elif (
+        value is None
+        or isinstance(value, str | bool)
+        or (type(value) is int and abs(value) > 10**10)
+    ):
         yield name, str(value)
     elif callable(value):
         yield name, getattr(value, "__name__", type(value).__name__)

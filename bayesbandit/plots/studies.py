@@ -31,9 +31,8 @@ def curves(values: xr.DataArray, level: float, lai_robbins: float | None, ax: Ax
     ax.set(xlabel="Round", ylabel=_axis_label(name))
     if name in ("backlog", "longest", "shortfall"):  # policies differ by orders of magnitude
         positive = values.mean("replicate").values
-        ax.set_yscale(
-            "symlog", linthresh=10 ** np.floor(np.log10(positive[positive > 0].min(initial=1)))
-        )
+        least = positive[positive > 0].min(initial=1) if name == "shortfall" else 1
+        ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(least)))
         ax.set_ylim(bottom=0)
     ax.margins(x=0)
     style.legend(ax, handles, labels)

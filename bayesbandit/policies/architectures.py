@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import ndtri
 
 from bayesbandit import checks, random
@@ -70,6 +70,11 @@ class Searcher(Policy):
         name, space = type(self).__name__, problem.space
         if not isinstance(space, Product) or (problem.live and space.allowed is not None):
             raise ValueError(f"{name} is for bb.search, bb.Search and envs.Architectures.")
+        if problem.batch > 1 or problem.delayed:
+            raise ValueError(
+                f"{name} is simulated one trial at a time. Remove the batch or delay, or use "
+                "Search.ask(n)."
+            )
         room = checks.count(
             "the number of trials", required_horizon(problem, name), most=MOST_TRIALS
         )
@@ -91,16 +96,7 @@ class Searcher(Policy):
         return Decision(space.best(tie_key, weights, self.tried & ~jnp.asarray(may_repeat)))
 
     def update(self, key: Array, rows: Rows) -> Self:
-        def add(policy: Self, trial: tuple[Array, Array, Array]) -> tuple[Self, None]:
-            options, score, valid = trial
-            added = policy.proposed(options).scored(policy.trials.count, score)
-            return jax.tree.map(lambda new, old: jnp.where(valid, new, old), added, policy), None
-
-        options = rows.arm.reshape(-1, self.space.slots) - self.space.starts
-        trials = options, rows.reward[:: self.space.slots], rows.valid[:: self.space.slots]
-        if len(options) == 1:
-            return add(self, jax.tree.map(lambda column: column[0], trials))[0]
-        return lax.scan(add, self, trials)[0]
+        return self.proposed(rows.arm - self.space.starts).scored(self.trials.count, rows.reward[0])
 
     def proposed(self, options: Array) -> Self:
         """Note a trial whose score is still to come."""

@@ -28,11 +28,13 @@ class RankOneThompson(BeliefPolicy):
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         draw_key, tie_key = random.split(key)
         scores = self.belief.sample(draw_key, context)
-        inner = space.space if isinstance(space, Offered) else space
-        can_sort = isinstance(inner, Matching) or (isinstance(inner, Pairs) and inner.is_complete)
+        if isinstance(space, Matching) or (isinstance(space, Pairs) and space.is_complete):
+            space = space.replace(rank_one=True)
         # Sorting cannot avoid a pair that is not on offer, so an experiment solves if it can.
-        if can_sort and (inner is space or (isinstance(inner, Pairs) and inner.layers is None)):
-            space = inner.replace(rank_one=True)
+        elif isinstance(space, Offered) and isinstance(pairs := space.space, Pairs):
+            space = Offered(
+                pairs.replace(rank_one=pairs.layers is None and pairs.is_complete), space.mask
+            )
         return Decision(space.best(tie_key, scores))
 
 

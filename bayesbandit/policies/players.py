@@ -38,6 +38,8 @@ class Player(Policy):
         if not problem.rewards.keys() >= set(self.feedback):
             kind = "sensing" if "draw" in self.feedback else "collision"
             raise ValueError(f"{name} needs envs.Collisions(..., feedback={kind!r}).")
+        if problem.delayed and "collided" in self.feedback:
+            raise ValueError(f"{name} must learn of its collisions at once. Remove the delay.")
         return self
 
     def seated(self, number: Array, shared: Array) -> Self:

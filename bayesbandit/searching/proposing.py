@@ -1,6 +1,6 @@
 """Turn a method's weights into an architecture, asking `feasible` about as few as possible."""
 
-from collections.abc import Container
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from bayesbandit.spaces import Product
 Options = tuple[int, ...]
 
 _MOST_RANKED = 2**18
-_MOST_DRAWS = 20_000
+_PATIENCE, _MOST_DRAWS = 300, 20_000
 
 
 class Exhausted(ValueError):
@@ -22,7 +22,7 @@ class Proposer:
         self._feasible: dict[Options, bool] = {}
 
     def best(
-        self, weights: np.ndarray, tried: Container[Options], rng: np.random.Generator
+        self, weights: np.ndarray, tried: Collection[Options], rng: np.random.Generator
     ) -> Options:
         """The feasible architecture with the largest total that is not `tried`.
 
@@ -51,8 +51,10 @@ class Proposer:
             ranked = np.lexsort((-(weights + noise * rng.gumbel(size=slot.size)), slot))
             if is_open(options := tuple((ranked[space.starts] - space.starts).tolist())):
                 break
+            if draw == _PATIENCE and (options := self._neighbour(weights, tried, is_open)):
+                break
         else:
-            raise ValueError(
+            raise (Exhausted if tried else ValueError)(
                 f"No new, feasible architecture was found in {_MOST_DRAWS:,} draws. Loosen the "
                 "constraint, or drop the options that it rules out."
             )
@@ -63,3 +65,15 @@ class Proposer:
             if weights[arm] > weights[first + options[where]] and is_open(changed):
                 options = changed
         return options
+
+    def _neighbour(
+        self, weights: np.ndarray, tried: Collection[Options], is_open: Callable[[Options], bool]
+    ) -> Options:
+        """An open architecture that is one change from a good one already tried, or else ()."""
+        space = self.space
+        for near in sorted(tried, key=lambda near: (-weights[space.starts + near].sum(), near)):
+            for where, size in enumerate(space.sizes):
+                for option in range(size):
+                    if is_open(changed := (*near[:where], option, *near[where + 1 :])):
+                        return changed
+        return ()

@@ -5,7 +5,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FIRST_FAILURES = 5  # with no success, after which the objective is taken to be broken
+
+
+class _AlreadyScored(ValueError):
+    pass
 
 
 class Trial(NamedTuple):
@@ -85,13 +89,8 @@ class Search:
         with self._call() as transaction:
             if not self._ledger.calls:
                 self._commit(transaction, [Entry(Call("setup", time.time(), setup))])
-            elif (stored := self._ledger.setup).identity != goal or stored.labels != setup.labels:
-                differing = sorted(set(stored.labels) ^ set(setup.labels), key=str)
-                raise ValueError(
-                    f"{path} holds a search with another goal or space (options that differ: "
-                    f"{checks.brief(differing)}). Give the same slots, options and order, and the "
-                    "same minimize=, or use another path."
-                )
+            elif mismatch := _mismatch(self._ledger.setup, setup):
+                raise ValueError(f"{path} holds {mismatch}, or use another path.")
 
     def ask(self, n: int | None = None) -> Any:
         """Propose a `Trial`, or a list of `n` different ones. The list is short if few are left."""
@@ -136,7 +135,9 @@ class Search:
             rows = self._ledger.rows[number * slots : (number + 1) * slots].copy()
             if not len(rows) or rows["rewarded"][0] != PENDING:
                 problem = "already has its score" if len(rows) else "has not been proposed"
-                raise ValueError(f"Trial {number} {problem}. pending() lists those that await one.")
+                raise (_AlreadyScored if len(rows) else ValueError)(
+                    f"Trial {number} {problem}. pending() lists those that await one."
+                )
             rows["reward"], rows["count"], rows["rewarded"] = value, 1, self._ledger.next_call
             note = None if error is None else str(error).encode(errors="replace").decode()
             self._commit(transaction, [Entry(Call("observe", time.time(), note), rows)])
@@ -151,21 +152,22 @@ class Search:
             raise TypeError(f"objective must be a function, but it is {checks.brief(objective)}.")
         budget = checks.count("budget", budget, most=MOST_TRIALS)
         waiting, log = self.pending(), self.log()
-        left, has_worked = budget - len(log) + len(waiting), (log["status"] == "done").any()
+        waiting = waiting[: max(0, budget - len(log) + len(waiting))]
+        has_worked = (log["status"] == "done").any()
         held: list[tuple[Trial, Exception]] = []
         errors: list[str] = []
         try:
-            for _ in range(left):
+            while waiting or self._count_trials() < budget:
                 trial = waiting.pop(0) if waiting else self.ask()
                 if isinstance(outcome := _evaluated(objective, trial), Exception):
                     held.append((trial, outcome))
                 else:
-                    self.tell(trial, outcome)
+                    self._settle(trial, outcome)
                     has_worked = True
                 while has_worked and held:
                     trial, outcome = held.pop(0)
                     errors.append(f"{type(outcome).__name__}: {outcome}")
-                    self.tell(trial, None, error=errors[-1])
+                    self._settle(trial, None, errors[-1])
                 if len(held) == _FIRST_FAILURES:
                     break
         except Exhausted:
@@ -194,11 +196,12 @@ class Search:
 
     @property
     def best(self) -> Trial:
-        """The architecture with the best score, or mean score if it was evaluated again."""
+        """The feasible architecture with the best score, or mean score if it has several."""
         with self._call(write=False):
             options, scores = self._options(), pd.Series(self._firsts()["reward"][:, 0])
+        scores = scores.where([*map(self.space.is_feasible, options)])
         if scores.isna().all():
-            raise ValueError("No trial has a score yet. Use tell() or run().")
+            raise ValueError("No feasible trial has a score yet. Use tell() or run().")
         means = scores.groupby(
             np.unique(options, axis=0, return_inverse=True)[1].ravel()
         ).transform("mean")
@@ -230,7 +233,9 @@ class Search:
     def __repr__(self) -> str:
         log = self.log()
         counts = ", ".join(f"{n} {status}" for status, n in log["status"].value_counts().items())
-        best = f"\nBest: {self.best}" if log["score"].notna().any() else ""
+        best = ""
+        with suppress(ValueError):
+            best = f"\nBest: {self.best}"
         method = type(self.method).__name__
         return f"Search of {self.space!r} by {method}: {counts or 'no trials'}{best}"
 
@@ -248,6 +253,15 @@ class Search:
         self._ledger.add(entries, len(self._ledger.calls), 0)
         if transaction is not None:
             transaction.acknowledge()
+
+    def _count_trials(self) -> int:
+        with self._call(write=False):
+            return len(self._firsts())
+
+    def _settle(self, trial: Trial, score: float | None, error: str | None = None) -> None:
+        """Another process that found this trial pending may have scored it first."""
+        with suppress(_AlreadyScored):
+            self.tell(trial, score, error=error)
 
     def _firsts(self) -> np.ndarray:
         """A trial has a row for each slot, all with its score. These are the first of each."""
@@ -311,6 +325,18 @@ def search(
     {'width': 48, 'depth': 1}
     """
     return Search(space, method, minimize=minimize, seed=seed, path=path).run(objective, budget)
+
+
+def _mismatch(stored: Setup, given: Setup) -> str | None:
+    goal = (stored.identity or {}).get("search")
+    if goal is None:
+        return "an experiment. Open it with Experiment"
+    if stored.identity != given.identity:
+        return f"a search with another goal. Pass minimize={goal == 'minimize'}"
+    if stored.labels != given.labels:
+        differing = sorted(set(stored.labels) ^ set(given.labels), key=str) or "their order"
+        return f"a search with another space (it differs in {checks.brief(differing)}). Give that"
+    return None
 
 
 def _evaluated(objective: Callable[[dict[str, Any]], Any], trial: Trial) -> float | Exception:

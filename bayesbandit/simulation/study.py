@@ -88,7 +88,7 @@ def simulate(
     if precision not in ("auto", "float64"):
         raise ValueError(f"precision must be 'auto' or 'float64', but it is {precision!r}.")
     named, environment = _named(policies), _as_environment(environment)
-    problem = dataclasses.replace(environment.problem(), horizon=rounds)
+    problem = dataclasses.replace(environment.problem(), horizon=rounds, batch=batch)
     marks = _marks(record, rounds, batch)
     _check_memory(problem, len(named), replicates, marks.size, batch, log)
 
@@ -105,8 +105,8 @@ def simulate(
     with jax.default_device(study.devices.first):
         workers = workers or sizing.count_workers(study.devices.count)
         runs = _runs(prepared, study, problem, batch, workers, bool(log), precision)
-    settings = {"seed": str(seed), "rounds": rounds, "replicates": replicates, "batch": batch}
-    settings |= {"record": marks, "log": bool(log), "float64": runs[0].plan.float64}
+    settings: dict[str, Any] = {"seed": seed, "rounds": rounds, "replicates": replicates}
+    settings |= {"batch": batch, "record": marks, "log": bool(log), "float64": runs[0].plan.float64}
     settings |= {"the policies' names": repr([*named]), "stop": stop, "environment": environment}
     settings |= {f"policies[{name!r}]": policy for name, policy in named.items()}
 

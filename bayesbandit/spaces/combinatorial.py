@@ -3,6 +3,7 @@
 import graphlib
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -14,6 +15,8 @@ from jax import Array
 from bayesbandit import checks, random
 from bayesbandit.core import EMPTY, Space
 from bayesbandit.solvers import paths
+
+_PROBES = 16
 
 
 class Combinatorial(Space):
@@ -37,20 +40,17 @@ class Combinatorial(Space):
         return None if is_positions else self.members
 
     def prepare(self, arms: int) -> Self:
-        return (
-            self
-            if self.position is not None and arms == self.arms
-            else self.over(checks.labels(arms))
-        )
+        return self.over(checks.labels(arms))
+
+    def definition(self) -> str:
+        return repr((self.members, getattr(self, "table", np.zeros(0)).tolist()))
 
     def over(self, labels: checks.Labels) -> Self:
         known, name = {label: arm for arm, label in enumerate(labels)}, type(self).__name__
         found = [known.get(member) for member in self.members]
         if None in found and self.labels is None:
             found = [member if 0 <= member < len(labels) else None for member in self.members]  # type: ignore[operator,misc]
-        elif set(found) == {None} and (
-            isinstance(self.members[0], tuple) or not checks.is_named(labels)
-        ):
+        elif set(found) == {None} and (self._has_own_pairs(known) or not checks.is_named(labels)):
             found = list(range(len(found)))
         if None in found:
             member = self.members[found.index(None)]
@@ -67,19 +67,20 @@ class Combinatorial(Space):
             arms=len(labels), position=None if in_order else np.array(found, np.int32)
         )
 
+    def _has_own_pairs(self, known: Mapping[Hashable, int]) -> bool:
+        """Whether its members are pairs, and the `known` labels are not those pairs reversed."""
+        return all(isinstance(pair, tuple) and pair[::-1] not in known for pair in self.members)
+
     def best(self, key: Array, scores: Array) -> Array:
         scores = jnp.asarray(scores, float)
         if scores.shape != (self.arms,):
             raise ValueError(f"scores must have shape ({self.arms},), but have {scores.shape}.")
         own = scores if self.position is None else scores[self.position]
-        if not self.ordinal:
-            # Just enough to put untried arms first: a huge bonus would round the rest away.
-            own = jnp.where(own == jnp.inf, outweighing(own, self.slots), own)
+        own = own if self.ordinal else capped(own, self.slots)
         return jnp.where(jnp.isnan(scores).any(), random.NO_ARM, self.as_arms(self._best(key, own)))
 
     def random(self, key: Array) -> Array:
-        score_key, tie_key = random.split(key)
-        return self.best(tie_key, random.normal(score_key, (self.arms,)))
+        return best_at_random(self, key)
 
     def as_arms(self, members: Array) -> Array:
         """Members' indices as arms. Negative ones keep their meaning."""
@@ -89,6 +90,17 @@ class Combinatorial(Space):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(up to {self.slots} of {self.arms} arms)"
+
+
+def best_at_random(space: Space, key: Array) -> Array:
+    """The best action under random scores."""
+    score_key, tie_key = random.split(key)
+    return space.best(tie_key, random.normal(score_key, (space.arms,)))
+
+
+def capped(scores: Array, slots: int) -> Array:
+    """Make infinite scores just large enough to come first. Huge ones would round the rest away."""
+    return jnp.where(scores == jnp.inf, outweighing(scores, slots), scores)
 
 
 def outweighing(scores: Array, slots: int) -> Array:
@@ -195,6 +207,8 @@ class Path(Combinatorial):
         The defaults are the only node that no edge enters, and the only one that none leaves.
     """
 
+    source: Hashable = eqx.field(static=True)
+    target: Hashable = eqx.field(static=True)
     layers: Any = eqx.field(repr=False)
 
     def __init__(self, edges: Any, source: Hashable = None, target: Hashable = None) -> None:
@@ -211,7 +225,7 @@ class Path(Combinatorial):
             raise ValueError(f"edges has the cycle {cycle}. Remove one of its edges.") from None
         source = _end("source", source, nodes, {end for _, end in pairs})
         target = _end("target", target, nodes, {start for start, _ in pairs})
-        depth = {number[target]: 0}
+        self.source, self.target, depth = source, target, {number[target]: 0}
         for node in backwards:
             if steps := [depth[number[end]] for end in following[node] if number[end] in depth]:
                 depth[number[node]] = 1 + max(steps)
@@ -232,6 +246,9 @@ class Path(Combinatorial):
 
     def _best(self, key: Array, scores: Array) -> Array:
         return paths.longest(key, scores, self.layers)
+
+    def __repr__(self) -> str:
+        return f"Path(from {self.source!r} to {self.target!r}, over {self.arms} edges)"
 
 
 def edge_list(edges: Any) -> tuple[tuple[Any, Any], ...]:
@@ -272,34 +289,39 @@ class Oracle(Space):
     slots: int = eqx.field(static=True)
     arms: int = eqx.field(static=True)
     in_python: bool = eqx.field(static=True)
+    answers: Any = eqx.field(default=None, repr=False)
+    """Its actions for some fixed weights."""
     ordinal: ClassVar[bool] = False
 
     def __init__(self, best: Callable[..., Any], slots: int, *, in_python: bool = False) -> None:
         if not callable(best):
             raise TypeError(f"best must be a function, but it is {checks.brief(best)}.")
-        self.solve, self.in_python = best, bool(in_python)
+        self.solve, self.in_python, self.answers = best, bool(in_python), None
         self.slots = self.arms = checks.count("slots", slots)
 
     def prepare(self, arms: int) -> "Oracle":
         prepared = self.replace(arms=arms)
-        trial = np.random.default_rng(0).random(arms)
+        solve = (
+            partial(prepared._slotted, np)
+            if self.in_python
+            else jax.jit(partial(prepared._slotted, jnp))
+        )
         try:
-            found = (
-                prepared._slotted(np, trial)
-                if self.in_python
-                else jax.jit(lambda w: prepared._slotted(jnp, w))(trial)
-            )
+            answers = np.array([*map(solve, np.random.default_rng(0).random((_PROBES, arms)))])
         except jax.errors.JAXTypeError as error:
             raise TypeError(
                 "JAX cannot trace the oracle. Use jax.numpy, or pass in_python=True."
             ) from error
-        pulled = np.asarray(found)[np.asarray(found) != EMPTY]
-        if np.unique(pulled).size < pulled.size or not ((pulled >= 0) & (pulled < arms)).all():
-            raise ValueError(
-                f"The oracle must give up to {self.slots} distinct arms from 0 to {arms - 1}, but "
-                f"it gave {pulled.tolist()}. For a mask, return booleans."
-            )
-        return prepared
+        for pulled in (found[found != EMPTY] for found in answers):
+            if np.unique(pulled).size < pulled.size or not ((pulled >= 0) & (pulled < arms)).all():
+                raise ValueError(
+                    f"The oracle must give up to {self.slots} distinct arms from 0 to {arms - 1}, "
+                    f"but it gave {pulled.tolist()}. For a mask, return booleans."
+                )
+        return prepared.replace(answers=answers)
+
+    def definition(self) -> str | None:
+        return None if self.answers is None else repr(np.sort(self.answers).tolist())
 
     def best(self, key: Array, scores: Array) -> Array:
         def solve(weights: Array) -> Array:
@@ -311,8 +333,7 @@ class Oracle(Space):
             )
 
         scores = jnp.asarray(scores, float)
-        capped = jnp.where(scores == jnp.inf, outweighing(scores, self.slots), scores)
-        arms = by_solver(key, capped, self.slots, solve)
+        arms = by_solver(key, capped(scores, self.slots), self.slots, solve)
         return jnp.where(jnp.isnan(scores).any(), random.NO_ARM, arms)
 
     def random(self, key: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 
 from bayesbandit import checks, random
@@ -31,6 +32,7 @@ class Pairing(Combinatorial):
 
     ends: Any = eqx.field(repr=False)
     layers: Any = eqx.field(repr=False)
+    sides: tuple[checks.Labels, checks.Labels] = eqx.field(static=True, repr=False)
     items: int = eqx.field(static=True)
     one: bool = eqx.field(static=True)
     rank_one: bool = eqx.field(static=True)
@@ -50,6 +52,16 @@ class Pairing(Combinatorial):
     @property
     def work(self) -> int:  # type: ignore[override]
         return paths.count_moves(self.layers) // self.arms + 1
+
+    def _in_order(self, matrix: np.ndarray, axes: Any) -> np.ndarray:
+        """A matrix, with any labels on its `axes` in the order of the items."""
+        if axes is None:
+            return matrix
+        rows, columns = (
+            checks.aligned(f"means.{name}", pd.Series(range(len(labels)), labels), side)
+            for name, labels, side in zip(("index", "columns"), axes, self.sides, strict=True)
+        )
+        return matrix[np.ix_(rows, columns)]
 
     def arm_ends(self) -> np.ndarray:
         """`ends` in the arms' order."""
@@ -89,7 +101,7 @@ class Matching(Pairing):
     def __init__(
         self, rows: Any, columns: Any, *, one: bool = False, rank_one: bool = False
     ) -> None:
-        sides = checks.labels(rows), checks.labels(columns)
+        sides = self.sides = checks.labels(rows), checks.labels(columns)
         height, width = self.shape = len(sides[0]), len(sides[1])
         checks.count("rows times columns", height * width, most=checks.MOST_ARMS)
         ends = list(itertools.product(range(height), range(height, height + width)))
@@ -102,9 +114,21 @@ class Matching(Pairing):
             edges = tuple(ends if height <= width else flipped)
             self.layers = paths.matching_layers(edges, self.items, self.slots)
 
-    def flattened(self, values: np.ndarray) -> np.ndarray:
-        is_matrix = values.shape[-2:] == self.shape and values.shape[-1] != self.arms
-        return values.reshape(*values.shape[:-2], -1) if is_matrix else values
+    def flattened(self, values: np.ndarray, axes: Any = None) -> np.ndarray:
+        if values.ndim < 2 or (values.shape[-1] == self.arms and values.shape != self.shape):
+            return values
+        if values.shape[-2:] != self.shape:
+            raise ValueError(
+                f"means must have the shape {self.shape} of the rows and columns, but it has "
+                f"{values.shape}. Transpose it if need be."
+            )
+        return self._in_order(values, axes).reshape(*values.shape[:-2], -1)
+
+    def for_masks(self) -> "Matching":
+        return self.replace(rank_one=False)
+
+    def __repr__(self) -> str:
+        return f"Matching({self.shape[0]} x {self.shape[1]}{', one=True' * self.one})"
 
     def random(self, key: Array) -> Array:
         return Combinatorial.random(self.replace(rank_one=True), key)
@@ -152,6 +176,7 @@ class Pairs(Pairing):
         self, items: Any, edges: Any = None, *, one: bool = False, rank_one: bool = False
     ) -> None:
         names = checks.labels(items)
+        self.sides = names, names
         count = checks.count("the number of items", len(names), least=2, most=1400)
         if count % 2 and not one:
             raise ValueError(
@@ -175,9 +200,21 @@ class Pairs(Pairing):
             if self.layers is None:
                 raise ValueError("These edges cannot pair all the items. Allow more pairs.")
 
-    def flattened(self, values: np.ndarray) -> np.ndarray:
+    def for_masks(self) -> "Pairs":
+        if not self.rank_one or self.one or self.items > MOST_PAIRED:
+            return self
+        ends = tuple(map(tuple, self.ends.T.tolist()))
+        return self.replace(
+            rank_one=False, layers=paths.matching_layers(ends, self.items, self.slots)
+        )
+
+    def __repr__(self) -> str:
+        return f"Pairs({self.items} items, {self.arms} pairs{', one=True' * self.one})"
+
+    def flattened(self, values: np.ndarray, axes: Any = None) -> np.ndarray:
         if values.shape[-2:] != (self.items,) * 2 or self.items == self.arms:
             return values
+        values = self._in_order(values, axes)
         upper, lower = values[..., *self.ends], values[..., *self.ends[::-1]]
         if lower.any() and not np.allclose(upper, lower):
             raise ValueError(

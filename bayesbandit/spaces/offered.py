@@ -1,22 +1,24 @@
 """A space in which only some arms are on offer."""
 
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import random
 from bayesbandit.core import Space
+from bayesbandit.spaces.combinatorial import best_at_random
 
 
 class Offered(Space):
     """The actions of `space` that use only the arms in `mask[K]`. An experiment passes this."""
 
     space: Space
-    mask: Array
+    mask: Any
     arms: int = eqx.field(static=True)
     slots: int = eqx.field(static=True)
 
-    def __init__(self, space: Space, mask: Array) -> None:
+    def __init__(self, space: Space, mask: Any) -> None:
         self.space, self.mask, self.arms, self.slots = space, mask, space.arms, space.slots
 
     @property
@@ -34,8 +36,7 @@ class Offered(Space):
         return self.space.best(key, self.masked(scores, -jnp.inf))
 
     def random(self, key: Array) -> Array:
-        score_key, tie_key = random.split(key)
-        return self.best(tie_key, random.normal(score_key, (self.arms,)))
+        return best_at_random(self, key)
 
     def best_probs(self, scores: Array) -> Array | None:
         return self.space.best_probs(self.masked(scores, -jnp.inf))

@@ -14,7 +14,7 @@ from jax import Array
 
 from bayesbandit import checks, random
 from bayesbandit.core import Space
-from bayesbandit.spaces.combinatorial import outweighing
+from bayesbandit.spaces.combinatorial import capped
 
 MOST_LISTED = 2**20
 
@@ -157,7 +157,7 @@ class Product(Space):
 
     def best(self, key: Array, scores: Array, skipped: Any = False) -> Array:
         """The best of the feasible architectures that are not `skipped`, or else of them all."""
-        scores = jnp.where(scores == jnp.inf, outweighing(scores, self.slots), scores)
+        scores = capped(scores, self.slots)
         left = self.allowed & ~jnp.asarray(skipped)
         row = random.argmax(
             key, jnp.where(left | (self.allowed & ~left.any()), self.totals(scores), -jnp.inf)

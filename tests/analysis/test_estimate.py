@@ -319,3 +319,12 @@ def test_rare_revenue_is_covered():
         table = bb.estimate(log)
         covered += table.eval("lower < 0.016487 < upper").tolist()
     assert np.mean(covered) > 0.95 - 3 * np.sqrt(0.05 * 0.95 / 600)
+
+
+@pytest.mark.parametrize("form", [str, "datetime64[s]"])
+def test_a_log_with_the_newest_row_first_is_refused(form):
+    log = make_log(np.full((200, 2), 0.5), lambda arm: arm * 1.0, np.random.default_rng(0))
+    log["sent"] = pd.date_range("2027-01-01", periods=200, freq="min").astype(form)
+    assert bb.estimate(log).estimate.tolist() == pytest.approx([0, 1], abs=0.02)
+    with pytest.raises(ValueError, match="'sent' runs from the newest"):
+        bb.estimate(log[::-1])

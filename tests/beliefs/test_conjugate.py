@@ -131,3 +131,9 @@ def test_exponential_arms_rank_by_mean_and_not_by_rate():
         KEY, rows(np.repeat([0, 1], 200), rewards)
     )
     assert (many(lambda key: belief.sample_order(key, at(0)).argmax(), 500) == 0).all()
+
+
+@pytest.mark.parametrize("arms", [2, 300])
+def test_flags_are_counted_by_arm(arms):
+    seen = rows([0, 0, 1, 0, 0], [1, 1, 1, 0, 1], valid=[True] * 4 + [False])
+    assert seen.sum_by_arm(seen.reward > 0, arms).tolist() == [2, 1, *[0] * (arms - 2)]

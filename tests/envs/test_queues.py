@@ -118,6 +118,12 @@ def test_a_growing_backlog_is_whole(batch, figures):
     assert result.plot().get_ylabel().startswith("Backlog")
 
 
+def test_a_short_last_batch_ends():
+    policy = bb.CentralScheduler(SKEWED.service)
+    metrics = bb.simulate(policy, SKEWED, rounds=1050, batch=1000, replicates=4, seed=0).metrics
+    np.testing.assert_allclose(3 * metrics.backlog, metrics.arrived - metrics.cleared, atol=1e-3)
+
+
 def test_exploration_avoids_collisions_and_pairs_queues():
     world = bb.envs.Queues([0.1] * 3, [0.5] * 4)
     players = bb.Players(bb.ADeQuA()).prepare(world.problem()).as_arrays().reset(KEY).policy

@@ -212,3 +212,40 @@ def test_a_saved_log_keeps_what_an_analysis_must_know():
     for muddled in (saved[::-1], pd.concat([saved, saved.tail(9)])):
         with pytest.raises(ValueError, match="repeated or out of order"):
             bb.estimate(muddled)
+
+
+def test_choices_are_unrelated_to_numpys_stream_for_the_same_seed():
+    arms = bb.Experiment(bb.Uniform(), 2, seed=42).choose(4000).arm
+    assert abs(np.corrcoef(arms, np.random.default_rng(42).random(4000))[0, 1]) < 4 / 4000**0.5
+
+
+def test_a_stopping_rule_refuses_arms_that_are_not_worth_their_mean_reward():
+    def sales(arm, reward=None):
+        rate = numpyro.sample("rate", dist.Beta(1, 1).expand([2]))[arm]
+        numpyro.deterministic("expected_reward", (1 + 9 * arm) * rate)
+        numpyro.sample("reward", dist.Bernoulli(rate), obs=reward)
+
+    model = bb.Model(sales, 2)
+    live = bb.Experiment(bb.Thompson(model), seed=0)
+    live.update([0, 1], trials=[1000, 1000], successes=[500, 200])
+    assert live.recommend(max_loss=0.01).arm == 1
+    with pytest.raises(ValueError, match="Use max_loss"):
+        live.recommend()
+    with pytest.raises(ValueError, match="values arms by"):
+        bb.simulate(bb.Uniform(), model, rounds=9, replicates=1, seed=0, stop=bb.StopRule())
+
+
+def test_actions_of_several_arms_are_judged_whole():
+    space, wins = bb.spaces.Matching(["a", "b"], ["x", "y"]), np.array([18, 14, 14, 6])
+    live = bb.Experiment(bb.Thompson(BETA), seed=0, space=space)
+    live.update(pd.Series(space.labels), trials=[20] * 4, successes=wins)
+    draws = np.random.default_rng(0).beta(1 + wins, 21 - wins, (10**6, 4))
+    lead = draws @ [-1, 1, 1, -1]
+    crossed = (lead > 0).mean()
+    expected = [1 - crossed, crossed, crossed, 1 - crossed]
+    np.testing.assert_allclose(live.summary().prob_best, expected, atol=4 * 0.5 / 4096**0.5)
+    loss = np.maximum(-lead, 0).mean()
+    assert live.recommend(max_loss=1.25 * loss).arm == [("a", "y"), ("b", "x")]
+    assert not live.recommend(max_loss=0.75 * loss)
+    with pytest.raises(ValueError, match="an action has several"):
+        live.recommend()

@@ -166,6 +166,16 @@ def test_a_player_sees_only_its_own_rows():
         ),
         (bb.Players(bb.UCB()), bb.envs.Bernoulli(NINE), "envs.Collisions"),
         (bb.Players(bb.ADeQuA()), bb.envs.Collisions(NINE, 2, feedback="reward"), "envs.Queues"),
+        (
+            bb.Players(bb.MCTopM()),
+            bb.envs.Delayed(bb.envs.Collisions(NINE, 2, feedback="sensing"), 1),
+            "Remove the delay",
+        ),
+        (
+            bb.RandomSearch(),
+            bb.envs.Delayed(bb.envs.Architectures(bb.spaces.Product({"a": [0, 1]}), [0, 1]), 1),
+            "one trial at a time",
+        ),
         (bb.RankOneThompson(), bb.envs.Bernoulli(NINE), "RankOne"),
         (bb.AdaptiveMatching(), bb.envs.RankOne(QUALITIES, one=True), "RankOne"),
         (bb.AdditiveThompson(), bb.envs.Bernoulli(NINE), "Architectures"),

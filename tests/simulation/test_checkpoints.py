@@ -95,13 +95,26 @@ def test_another_study_is_refused(tmp_path):
 
     study(fixed(0), checkpoint=tmp_path)
     for change, message in [
-        ({"seed": 1}, "seed was '0', and is now '1'"),
+        ({"seed": 1}, "seed was 0, and is now 1"),
         ({"rounds": 61}, "rounds was 60"),
         ({"environment": bb.envs.Bernoulli([0.7, 0.6, 0.4])}, "environment.means differs"),
         ({"policies": fixed(1)}, "the code of policy 'Fixed' or its environment differs"),
     ]:
         with pytest.raises(ValueError, match=message):
             study(**{"policies": fixed(0)} | change, checkpoint=tmp_path)
+
+
+def test_other_actions_are_noticed_in_any_build(tmp_path, monkeypatch):
+    def pull(space, folder):
+        study(bb.Uniform(), bb.envs.Bernoulli([0.5] * 3, space=space), checkpoint=tmp_path / folder)
+
+    pull(bb.spaces.Partition([[0], [1, 2]]), "groups")
+    pull(bb.spaces.Oracle(lambda w: w.argmax(), 1, in_python=True), "oracle")
+    monkeypatch.setattr(checkpoints, "build", lambda: "a later build")
+    with pytest.raises(ValueError, match="definition differs"):
+        pull(bb.spaces.Partition([[0, 1], [2]]), "groups")
+    with pytest.raises(ValueError, match="definition differs"):
+        pull(bb.spaces.Oracle(lambda w: w[:2].argmax(), 1, in_python=True), "oracle")
 
 
 def test_a_new_process_knows_the_study(tmp_path, calls):
@@ -116,7 +129,7 @@ def test_a_new_process_knows_the_study(tmp_path, calls):
 
 
 def test_format_1_opens(tmp_path):
-    about = {"format": 1, "study": {"seed": "0", "rounds": [2.0], "policies['UCB']": "UCB"}}
+    about = {"format": 1, "study": {"seed": [0.0], "rounds": [2.0], "policies['UCB']": "UCB"}}
     (tmp_path / "study.json").write_text(json.dumps(about))
     arrays = {"pulls": [[1, 1, 0]], "metrics/regret": [[0, 0.1]], "metrics/best": [[1.0, 1]]}
     np.savez(tmp_path / "0-0-1.done.npz", **arrays)
