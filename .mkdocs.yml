@@ -22,7 +22,12 @@ plugins:
             show_source: false
             heading_level: 3
             show_root_toc_entry: false
-            members_order: source
+            # Methods that only the package itself calls.
+            filters:
+              - "!^_"
+              - "!^(intervals|tally_intervals|log_intervals|weighted_intervals|leader|covers)$"
+              - "!^(binding|own_labels|with_arms|check_inference|takes_features|before_data)$"
+              - "!^(predictive_as_prior|solve_with_cvxpy)$"
 nav:
   - Quick start: index.md
   - Modelling:

@@ -172,10 +172,14 @@ def spelling(label: Any) -> str:
 
 def respelled(table: pd.DataFrame, wanted: Iterable[str]) -> pd.DataFrame:
     """The table, with any one column that spells a missing name differently renamed to it."""
+
+    def words(name: Any) -> str:
+        return spelling(str(name).replace("_", " "))
+
     columns: dict[str, list[Any]] = {}
     for column in table.columns:
-        columns.setdefault(spelling(column), []).append(column)
-    missing = {name: columns.get(spelling(name), []) for name in wanted if name not in table}
+        columns.setdefault(words(column), []).append(column)
+    missing = {name: columns.get(words(name), []) for name in wanted if name not in table}
     return table.rename(
         columns={found[0]: name for name, found in missing.items() if len(found) == 1}
     )

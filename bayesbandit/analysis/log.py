@@ -94,7 +94,7 @@ def read(
     if not (hasattr(log, "columns") or isinstance(log, Mapping)):
         raise TypeError(f"log must be a DataFrame, but it is {checks.brief(log)}.")
     given, names = set(names), _COLUMNS | dict(names)
-    table = tables.respelled(tables.frame(log), names.values())
+    table = tables.respelled(tables.frame(log), (*names.values(), *_BOOKKEEPING))
     kept = table.notna().any(axis=1).to_numpy()
     arms = _column(table, names["arm"], "arm")
     if "id" in table and {names["propensity"], names["reward"]} <= set(table.columns):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import SymLogNorm
 from scipy import special
 
 from bayesbandit.plots import style
@@ -15,7 +16,7 @@ _AXIS_LABELS = {
     "longest": "Packets in the longest queue",
     "shortfall": "Shortfall of the best architecture tried",
 }
-_MOST_TICKS = 50
+_MOST_TICKS, _MOST_BARS = 50, 80
 
 
 def curves(values: xr.DataArray, level: float, lai_robbins: float | None, ax: Axes | None) -> Axes:
@@ -61,26 +62,34 @@ def _bands(ax: Axes, x: np.ndarray, means: Any, margins: Any, labels: list[Any])
     for index, (mean, margin, label) in enumerate(zip(means, margins, labels, strict=True)):
         look, marker = style.line(index), "o" if x.size == 1 else None
         handles += ax.plot(x, mean, marker=marker, label=style.text(label), **look)
-        ax.fill_between(x, mean - margin, mean + margin, color=look["color"], alpha=0.2, lw=0)
+        band = {"color": look["color"], "alpha": min(0.2, 1 / len(labels)), "linewidth": 0}
+        ax.fill_between(x, mean - margin, mean + margin, **band)
     return handles
 
 
 def pulls(counts: xr.DataArray, level: float, ax: Axes | None) -> Axes:
-    """Mean pulls of each arm, with confidence intervals."""
-    ax, arms = style.axes(ax), counts["arm"].values
-    width, handles = 0.8 / counts.sizes["policy"], []
-    for index, (mean, margin) in enumerate(zip(*_mean_and_margin(counts, level), strict=True)):
-        centres = np.arange(arms.size) - 0.4 + width * (index + 0.5)
-        handles.append(
-            ax.bar(
-                centres, mean, width, yerr=margin, lw=0, error_kw={"lw": 0.8}, **style.bar(index)
-            )
+    """Mean pulls of each arm: bars with confidence intervals, or if those are too many, a map."""
+    ax, arms, policies = style.axes(ax), counts["arm"].values, list(counts["policy"].values)
+    means, margins = _mean_and_margin(counts, level)
+    if len(policies) > 1 and means.size > _MOST_BARS:
+        image = ax.imshow(
+            means, aspect="auto", cmap="cividis", norm=SymLogNorm(1), interpolation="nearest"
         )
+        ax.figure.colorbar(image, ax=ax, label="Pulls")
+        ax.set_yticks(range(len(policies)), map(style.text, policies))
+        ax.set_ylabel("Policy")
+    else:
+        width, handles = 0.8 / len(policies), []
+        for index, (mean, margin) in enumerate(zip(means, margins, strict=True)):
+            centres = np.arange(arms.size) - 0.4 + width * (index + 0.5)
+            look = {"lw": 0, "error_kw": {"lw": 0.8}, **style.bar(index)}
+            handles.append(ax.bar(centres, mean, width, yerr=margin, **look))
+        ax.set_ylabel("Pulls")
+        style.legend(ax, handles, policies)
     shown = np.arange(0, arms.size, -(-arms.size // _MOST_TICKS))
-    ticks = [style.text(arm) for arm in arms[shown]]
-    ax.set_xticks(shown, ticks, rotation=90 if sum(map(len, ticks)) > 50 else 0)
-    ax.set(xlabel="Arm", ylabel="Pulls")
-    style.legend(ax, handles, list(counts["policy"].values))
+    ticks, size = [style.text(arm) for arm in arms[shown]], 7 if shown.size > 25 else None
+    ax.set_xticks(shown, ticks, rotation=90 if sum(map(len, ticks)) > 50 else 0, fontsize=size)
+    ax.set_xlabel("Arm")
     return ax
 
 

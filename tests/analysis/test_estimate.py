@@ -328,3 +328,10 @@ def test_a_log_with_the_newest_row_first_is_refused(form):
     assert bb.estimate(log).estimate.tolist() == pytest.approx([0, 1], abs=0.02)
     with pytest.raises(ValueError, match="'sent' runs from the newest"):
         bb.estimate(log[::-1])
+
+
+def test_headings_as_people_type_them():
+    log = make_log(np.full((200, 2), 0.5), lambda arm: arm * 1.0, np.random.default_rng(0))
+    log = log.assign(id=log.index, batch=log.index)
+    typed = log.rename(columns=lambda name: " " + name.replace("_", " ").title())
+    assert bb.estimate(typed).equals(bb.estimate(log))

@@ -66,3 +66,12 @@ def test_final_regret_against_a_setting(figures):
     assert ax.get_xlabel() == "gap"
     with pytest.raises(ValueError, match=r"against\['gap'\] has 2 rows"):
         result.plot(against={"gap": [0.2, 0.5]})
+
+
+def test_many_pulls_are_plotted_as_a_map(figures):
+    policies = {"$a$": bb.ExploreThenCommit(1), "b": bb.ExploreThenCommit(2)}
+    result = bb.simulate(
+        policies, bb.envs.Bernoulli(np.eye(50)[7]), rounds=100, replicates=2, seed=0
+    )
+    (image,) = result.plot("pulls").images
+    assert image.get_array()[:, 6:9].tolist() == [[1, 51, 1], [2, 2, 2]]
