@@ -10,7 +10,7 @@ import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -33,6 +33,10 @@ class Component(eqx.Module):
     needs_float64: ClassVar[bool] = False
     work: ClassVar[int] = 1
     """About how many numbers it handles for each arm in a round. This sizes blocks."""
+
+    if not TYPE_CHECKING:
+        # Equinox wraps a method as a pytree at each use, which took a third of a small call.
+        __getattribute__ = object.__getattribute__
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""

@@ -134,12 +134,15 @@ class Deployment:
     def learn(self, state: State, rows: np.ndarray, vectors: np.ndarray) -> tuple[State, list[str]]:
         """The state after some of a ledger's rows, and what may be wrong with its fit."""
         seen = state.rows + len(rows), state.observations + rows["count"].sum()
+        ignores_order = not (self.is_discounted or self._needs_probs)
+        if self._is_iterative and ignores_order:
+            rows = totals.pooled(rows, self.binding)
         rows, arrays = totals.as_pulls(rows, self.binding), state.arrays
         with jax.enable_x64(True):
             if self._is_iterative and len(rows):
                 keys = partial(threefry.key_words, self.setup.seed, 2, state.rows)
                 new = _unpacked(self.sites, *self._packed(rows, vectors, len(rows)))
-                if len(rows) > 1 and not (self.is_discounted or self._needs_probs):
+                if len(rows) > 1 and ignores_order:
                     new = fitting.merged(new, keys(7, 0))
                 policy, troubles = fitting.absorb(self.policy(state), new, keys)
                 return State(jax.tree.leaves((policy, self.space.as_arrays())), *seen), troubles

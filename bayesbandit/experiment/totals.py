@@ -10,6 +10,7 @@ from bayesbandit.core import Support
 from bayesbandit.models.binding import Binding
 
 _COUNT = Support(0, 1e15, integer=True)
+_POOLED_FROM = 8  # rows for each arm
 _LINEAR_IN_COUNTS = (
     dist.BernoulliProbs,
     dist.BernoulliLogits,
@@ -63,6 +64,21 @@ def read(given: dict[str, Any], support: Support) -> dict[str, np.ndarray]:
         )
     columns = {"count": count, "reward": mean[:, None], "variance": variance, "row": row}
     return {name: values[count > 0] for name, values in columns.items()}
+
+
+def pooled(rows: np.ndarray, binding: Binding | None) -> np.ndarray:
+    """Many Normal rewards as each arm's totals, so that refits do not slow down with them."""
+    if binding is None or binding.program.x_shape is not None or binding.program.has_masks:
+        return rows
+    is_single = rows["count"] == 1
+    _, first, arm, count = np.unique(rows["arm"][is_single], True, True, True)
+    if count.sum() <= _POOLED_FROM * count.size or binding.likelihood is not dist.Normal:
+        return rows
+    totals, reward = rows[is_single][first], rows["reward"][is_single, 0]
+    mean = np.bincount(arm, reward) / count
+    totals["count"], totals["reward"][:, 0] = count, mean
+    totals["variance"] = np.bincount(arm, (reward - mean[arm]) ** 2) / np.maximum(count - 1, 1)
+    return np.concatenate([rows[~is_single], totals])
 
 
 def as_pulls(rows: np.ndarray, binding: Binding | None) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 
 import bayesbandit as bb
 from tests.benchmarks.measuring import Row, best_seconds, seconds
+from tests.benchmarks.robust import robust_hierarchy
 
 RATES = np.linspace(0.1, 0.2, 10)
 VISITS = 500
@@ -101,19 +102,19 @@ def amounts(arm, reward=None):
 
 
 def daily_update():
-    for model in (clicks, amounts):
+    for model in (clicks, amounts, robust_hierarchy):
         live, rng = (
             bb.Experiment(bb.Thompson(bb.Model(model, 10)), seed=0),
             np.random.default_rng(0),
         )
         days = []
-        for _ in range(13):
+        for _ in range(16):
             visits = live.choose(10_000)
             means = RATES[visits.arm]
             rewards = rng.random(10_000) < means if model is clicks else rng.normal(means)
             days.append(seconds(lambda e=live, v=visits, r=rewards: e.observe(v.id, r)))
         name = f"hierarchical {model.__name__}: 10,000 rows on 100,000"
-        yield Row(name, max(days[10:]), "s", most=5, note="the slowest of three days")
+        yield Row(name, max(days[10:]), "s", most=5, note="the slowest of six days")
 
 
 BENCHMARKS = [single_calls, million_rows, many_arms, daily_update]

@@ -249,3 +249,15 @@ def test_actions_of_several_arms_are_judged_whole():
     assert not live.recommend(max_loss=0.75 * loss)
     with pytest.raises(ValueError, match="an action has several"):
         live.recommend()
+
+
+def test_pooled_normal_rewards_give_the_exact_posterior():
+    model, rng = bb.models.NormalInverseGamma(arms=3), np.random.default_rng(0)
+    arms = np.r_[rng.integers(2, size=400), 2]
+    rewards = rng.normal(arms, 1 + 2 * arms)
+    live = bb.Experiment(bb.Thompson(model, "smc"), seed=0)
+    live.update(arms, rewards)
+    ours, exact = live.summary(), model.fit(arms, rewards).summary()
+    assert ours.n.equals(exact.n)
+    assert (abs(ours["mean"] - exact["mean"]) < 0.15 * exact.sd)[:2].all()
+    np.testing.assert_allclose(ours.sd[:2], exact.sd[:2], rtol=0.1)
