@@ -64,7 +64,7 @@ class RankOne(Belief):
 
     def update(self, key: Array, rows: Rows) -> Self:
         tally = self.tally.add(rows)
-        flips = self._by_item(tally.count, tally.count)
+        flips = self._flips(tally)
 
         def sweep(number: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
             bias_key, *coin_keys = random.split(jax.random.fold_in(key, number), 3)
@@ -76,7 +76,7 @@ class RankOne(Belief):
             theirs = random.binomial(coin_keys[1], failures - ours, second / (1 + second))
             return self._by_item(tally.total + ours, tally.total + theirs), flips
 
-        state = self.heads, self._by_item(self.tally.count, self.tally.count)
+        state = self.heads, self._flips(self.tally)
         if rows.repeats is None and rows.arm.size <= self.slots:
             return self.replace(tally=tally, heads=sweep(0, state)[0])
         sweeps = jnp.clip(rows.weights.sum() / self.slots, 1, _MOST_SWEEPS).astype("int32")
@@ -84,8 +84,7 @@ class RankOne(Belief):
 
     def biases(self, key: Array) -> Array:
         """One draw of each item's u."""
-        flips = self._by_item(self.tally.count, self.tally.count)
-        return jax.nn.sigmoid(self._log_odds(key, self.heads, flips))
+        return jax.nn.sigmoid(self._log_odds(key, self.heads, self._flips(self.tally)))
 
     def sample(self, key: Array, context: Context) -> Array:
         biases = self.biases(key)
@@ -100,4 +99,9 @@ class RankOne(Belief):
         return random.logit_beta(key, self.alpha + heads, self.beta + (flips - heads), smallest)
 
     def _by_item(self, first: Array, second: Array) -> Array:
+        # Fused into the lookup, the binomial draws behind these would not be vectorised.
+        first, second = lax.optimization_barrier((first, second))
         return jnp.concatenate([first, second, jnp.zeros(1)])[self.incident].sum(axis=1)
+
+    def _flips(self, tally: Tally) -> Array:
+        return self._by_item(tally.count, tally.count)
