@@ -14,7 +14,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.examples] * (page.parent != ROOT))
+        pytest.param(page, id=page.name, marks=[pytest.mark.extended] * (page.parent != ROOT))
         for page in PAGES
         if examples(page)
     ],

@@ -8,12 +8,11 @@ import pytest
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 
-@pytest.mark.examples
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore")  # Jupyter's own; the notebooks run in another process
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs(path, tmp_path):
-    import nbclient
-    import nbformat
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
 
     notebook = nbformat.read(path, as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]

@@ -297,7 +297,7 @@ def test_the_game_that_thompson_sampling_loses():
     assert abs(result.summary().regret["VBOS"]) < 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_self_play_approaches_the_equilibrium():
     model, payoffs = bb.models.NormalNormal(), np.random.default_rng(0).normal(size=(8, 3, 2))
     policies = {"TS": bb.SelfPlay(bb.Thompson(model)), "VBOS": bb.SelfPlay(bb.VBOS(model))}

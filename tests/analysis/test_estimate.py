@@ -108,6 +108,7 @@ def test_contexts_do_not_bias_the_estimate(view):
 @pytest.mark.parametrize(
     "scenario", [("Gaussian", "separated", False), ("2% Bernoulli", "tied", True)], ids=str
 )
+@pytest.mark.extended
 def test_coverage(scenario):
     """The benchmark `evidence.long_coverage` holds every scenario to 93% over 2,000 logs."""
     table = coverage.measure(*scenario, 300)

@@ -144,7 +144,7 @@ def test_the_baselines_early_backlogs():
     assert backlog["selfish"] == pytest.approx(1425, rel=0.25)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_cooperation_drains_the_skewed_queues():
     result = bb.simulate(bb.Players(bb.ADeQuA()), SKEWED, rounds=500_000, replicates=8, seed=0)
     assert result.metrics.backlog.sel(round=100_000).mean() < 1.25 * 1575  # a reference's mean

@@ -369,7 +369,7 @@ def test_a_batch_shares_one_vector():
     assert live._recorder.ledger.vectors.shape == (1, 5000)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_custom_model_takes_a_larger_one():
     live = play(bb.Experiment(bb.Thompson(bb.Model(clicks, ARMS)), seed=0), 4, 16)
     with pytest.raises(ValueError, match=r"model=\.\.\."):

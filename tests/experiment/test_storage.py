@@ -47,6 +47,7 @@ def assert_same(first, second):
 @pytest.mark.parametrize(
     "name", ["conjugate", *(pytest.param(n, marks=slow) for n in ("DATS", "SMC", "NUTS", "SVI"))]
 )
+@pytest.mark.extended
 def test_a_new_process_continues_as_if_never_stopped(name, path):
     play(named(name, path), 5).summary()
     script = """
@@ -245,6 +246,7 @@ for path in sys.stdin:  # forking saves the imports
 
 @pytest.mark.skipif(os.name != "posix", reason="needs fork and SIGKILL")
 @pytest.mark.parametrize("kills", [2, pytest.param(200, marks=slow)])
+@pytest.mark.extended
 def test_kill_9_loses_no_acknowledged_row(kills, tmp_path):
     rng, interrupted = np.random.default_rng(0), 0
     with python(WRITER, stdin=subprocess.PIPE, text=True) as server:

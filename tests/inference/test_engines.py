@@ -44,7 +44,10 @@ def exact_pooled(arm, reward):
     return covariance @ design.T @ reward, covariance
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "engine",
+    [pytest.param(e, marks=[pytest.mark.extended] * (e in ("nuts", "svi"))) for e in ENGINES],
+)
 def test_a_gaussian_hierarchy(engine):
     """In one batch, in two, and with data 30 prior sds away. Arms are drawn jointly."""
     for shift, cut in [(0, 60), (0, 35), (30, 60)]:
@@ -94,6 +97,7 @@ def test_guides(engine):
     assert_matches(table, exact.mean(), exact.std())
 
 
+@pytest.mark.extended
 def test_a_factor_shapes_the_prior_and_the_posterior():
     def tilted(arm, reward=None):
         mu = sample("mu", dist.Normal(0, 1).expand([2]))
@@ -108,6 +112,7 @@ def test_a_factor_shapes_the_prior_and_the_posterior():
     )
 
 
+@pytest.mark.extended
 def test_skewed_revenue_and_padding_that_the_likelihood_forbids():
     def revenue(arm, reward=None):
         mu, sd = sample("mu", dist.Normal(0, 3).expand([1])), sample("sd", dist.HalfNormal(2))
@@ -124,6 +129,7 @@ def test_skewed_revenue_and_padding_that_the_likelihood_forbids():
     assert_matches(table, mean, np.sqrt(np.average((value - mean) ** 2, weights=mass)))
 
 
+@pytest.mark.extended
 def test_unscaled_data_are_not_explained_away_as_noise():
     def unscaled(arm, reward=None):
         mean, sd = sample("mean", dist.Normal(0, 10).expand([3])), sample("sd", dist.HalfCauchy(5))
@@ -137,6 +143,7 @@ def test_unscaled_data_are_not_explained_away_as_noise():
     )
 
 
+@pytest.mark.extended
 def test_identical_rows_are_stored_once_and_counted():
     model = bb.models.BetaBernoulli(0.2, 0.3, arms=3)
     arm = np.arange(300_000) % 2
@@ -163,7 +170,7 @@ def test_growing_data_compiles_rarely(compilations):
 
 @pytest.mark.filterwarnings("ignore::bayesbandit.FitWarning")
 @pytest.mark.parametrize(
-    "engine", [pytest.param(e, marks=[pytest.mark.slow] * (e != "smc")) for e in ENGINES]
+    "engine", [pytest.param(e, marks=[pytest.mark.extended] * (e != "smc")) for e in ENGINES]
 )
 def test_regret_is_near_the_exact_posteriors(engine):
     model = bb.models.NormalNormal(arms=3)
@@ -181,7 +188,7 @@ def test_a_fixed_schedule_and_batches():
     assert result.diagnostics.refits.values.tolist() == [[4] * 3]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_several_observed_sites_in_a_simulation():
     model = zoo.model_of("hurdle-lognormal")
     policies = {"TS": bb.Thompson(model), "uniform": bb.Uniform()}
@@ -256,6 +263,7 @@ def test_an_unconverged_elbo_is_reported():
         assert POOLED.fit(ARM, REWARD + 30, inference=engine).diagnostics["unconverged"] == 1
 
 
+@pytest.mark.extended
 def test_poor_fits_are_counted_by_replicate():
     policy = bb.Thompson(POOLED, bb.SVI(max_steps=25, refit_every=10))
     with pytest.warns(bb.FitWarning, match="poor fits in 2 of 2 replicates"):
@@ -291,6 +299,7 @@ def test_laplace_says_when_the_posterior_is_not_gaussian():
         zoo.model_of("Student-t").fit(*zoo.make_data(case, False)[:2], inference="laplace")
 
 
+@pytest.mark.extended
 def test_engines_run_with_replicates_in_lanes():
     """Users can map a belief over replicates themselves."""
     belief = POOLED.belief(POOLED.environment().problem(), bb.SMC(128))

@@ -117,6 +117,7 @@ def test_other_actions_are_noticed_in_any_build(tmp_path, monkeypatch):
         pull(bb.spaces.Oracle(lambda w: w[:2].argmax(), 1, in_python=True), "oracle")
 
 
+@pytest.mark.extended
 def test_a_new_process_knows_the_study(tmp_path, calls):
     script = (
         "import sys, bayesbandit as bb; bb.simulate(bb.Thompson(bb.models.BetaBernoulli()), "

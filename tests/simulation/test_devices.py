@@ -37,10 +37,12 @@ def assert_as_on_one_device(processes, files):
                 np.testing.assert_allclose(found[name], values, rtol=1e-5, err_msg=name)
 
 
+@pytest.mark.extended
 def test_four_devices(tmp_path):
     assert_as_on_one_device([start(tmp_path, 4)], [tmp_path / "0.npz"])
 
 
+@pytest.mark.extended
 def test_two_processes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -111,7 +113,7 @@ def test_the_loop_lowers_for_cuda(policy, world, batch, as_if_on_a_gpu, monkeypa
     assert all("HIGHEST, HIGHEST" in line for line in module.splitlines() if ".dot_general" in line)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_gpu_plays_approximate_posteriors_side_by_side(request):
     policy, options = bb.Thompson(BETA, "smc"), {"rounds": 30, "replicates": 3, "seed": 0}
     alone = bb.simulate(policy, BETA, **options, precision="float64")

@@ -62,6 +62,7 @@ def test_greedy():
     assert_regret(study, {"TS": (11.1, 0.15), "greedy": (72.6, 1.2)})
 
 
+@pytest.mark.extended
 def test_ten_bernoulli_arms():
     model = bb.models.BetaBernoulli(arms=10)
     study = bb.simulate(

@@ -297,6 +297,7 @@ def test_state_that_changes_shape_is_named():
         study(Growing(0))
 
 
+@pytest.mark.extended
 def test_command_line(tmp_path):
     command = [
         sys.executable,
