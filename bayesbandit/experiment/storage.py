@@ -68,7 +68,7 @@ class File:
             with closing(
                 sqlite3.connect(
                     f"{self.path.as_uri()}?mode={mode}",
-                    _WAIT_SECONDS,
+                    timeout=_WAIT_SECONDS,
                     isolation_level=None,
                     uri=True,
                 )
