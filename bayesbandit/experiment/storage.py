@@ -150,7 +150,7 @@ class Transaction:
                 self._insert("rewards VALUES (NULL, ", rows[rows["rewarded"] != PENDING], _REWARD)
         if checkpoint and sum(array.nbytes for array in checkpoint.arrays) < _LARGEST_CHECKPOINT:
             archive = io.BytesIO()
-            np.savez(archive, *checkpoint.arrays, allow_pickle=False)
+            np.savez(archive, *checkpoint.arrays)
             self.execute("DELETE FROM checkpoint")
             self.execute(
                 "INSERT INTO checkpoint VALUES (?, ?, ?)", (*checkpoint[:2], archive.getvalue())

@@ -35,6 +35,7 @@ def test_reference_instances(world, slack, margin, shares, float64):
     np.testing.assert_allclose(mapping(world.arrivals, world.service), shares, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")  # older CVXPY, at 1e-9
 @given(st.integers(0, 2**32), st.sampled_from([2, 4]), st.sampled_from([0.002, 0.02, 0.2]))
 def test_the_margin_and_the_dominant_mapping_against_solvers(seed, queues, spare):
     rng = np.random.default_rng(seed)
