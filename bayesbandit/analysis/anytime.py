@@ -1,207 +1,84 @@
-"""Intervals that hold at all times at once, and the stopping rule that follows from them."""
+"""Bounds that hold at all times at once: on a sum of bets, and on an arm's mean."""
 
-import math
-from typing import Any, Self
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 
-from bayesbandit import checks, lanes
-from bayesbandit.analysis import log as logs
-from bayesbandit.beliefs import Tally
+from bayesbandit.analysis.cells import Totals, quotient
 from bayesbandit.beliefs.log_odds import crossing, stirling_error
-from bayesbandit.core import Component, Policy, Problem, Rows, Support
-from bayesbandit.policies.wrappers import Wrapper
 
-_BETS = 0.6 * 0.4 ** np.arange(10)
+FEWEST_CHANGES = 20
+"""Unbounded rewards show nothing of their scale until they have varied this often."""
+
+_LARGEST_STAKE, _STAKE_RATIO, _STAKES = 0.85, 0.64, 28
+_LIKELY_STAKE = 0.05  # the best stake is about the relative lift
+_NEWTON_STEPS = 4
+
+_WEIGHTED_STAKES = 0.6 * 0.4 ** np.arange(10)
 _TIGHTEST_AT = 1000  # pulls, for the normal mixture
+_BORROWED_CHANGES = 10
 
 
-class StopRule(Component):
-    """Stop once one arm's interval lies above all the others'. It may be checked after every row.
+def _bets(squares: Array, risk: Array, depth: Array) -> tuple[np.ndarray, Array]:
+    """The stakes, and on a last axis what each must win for its share to reach exp(depth)."""
+    stakes = _LARGEST_STAKE * _STAKE_RATIO ** np.arange(_STAKES)
+    prior = np.minimum(1, np.sqrt(stakes / _LIKELY_STAKE))
+    costs = stakes**2 / 2 * squares[..., None] - np.log(prior / prior.sum()) + depth[..., None]
+    return stakes, costs + (-np.log1p(-stakes) - stakes - stakes**2 / 2) * risk[..., None]
 
-    The intervals hold for all arms and all times together, so the chance of ever naming a wrong arm
-    is at most `1 - level`, under any policy. Arms must be stationary.
 
-    Parameters
-    ----------
-    margin
-        Name an arm once it is shown to be less than this below the best. Tied arms then stop too.
-    bounds
-        The least and greatest possible reward. Rewards of 0 or 1 need neither this nor `scale`.
-    scale
-        The noise's subgaussian scale, such as a Gaussian's sd. It must be known beforehand: an
-        estimate from the same data would void the guarantee.
+def has_evidence(gain: Array, squares: Array, risk: Array, depth: Array) -> Array:
+    """Whether the mean wealth of some bets has reached exp(depth).
+
+    A stake s on terms X >= -c has wealth prod(1 + s X). For c <= 1, its logarithm is at least
+    s gain - s^2 squares / 2 - (-ln(1 - s) - s - s^2 / 2) risk, where `gain`, `squares` and `risk`
+    are the sums of X, X^2 and c X^2.
     """
-
-    level: float
-    margin: float
-    bounds: tuple[float, float] | None
-    scale: float | None
-
-    def __init__(
-        self,
-        level: float = 0.95,
-        margin: float = 0.0,
-        *,
-        bounds: tuple[float, float] | None = None,
-        scale: float | None = None,
-    ) -> None:
-        self.level, self.margin = checks.level(level), checks.number("margin", margin, least=0)
-        self.scale = None if scale is None else checks.number("scale", scale, above=0)
-        ends = None if bounds is None else checks.array("bounds", bounds)
-        if ends is not None and (ends.shape != (2,) or ends[0] >= ends[1] or scale is not None):
-            raise ValueError("bounds must be (least, greatest), and cannot be given with scale.")
-        self.bounds = None if ends is None else (float(ends[0]), float(ends[1]))
-
-    def winner(self, log: Any, context_free: bool | None = None, **columns: str) -> Any:
-        """The best arm's label if the log shows it, or else None. Options are `estimate`'s."""
-        rows = logs.read(log, columns, context_free, needs_propensity=False)
-        lower, upper = self.log_intervals(rows)[1:]
-        position = int(self.leader(lower, upper))
-        return None if position < 0 or len(rows.labels) < 2 else rows.labels[position]
-
-    def intervals(self, tally: Tally) -> tuple[Array, Array]:
-        """Lower and upper bounds on the means of context-free arms, which lie on the last axis."""
-        count, miss = tally.count, (1 - self.level) / tally.count.shape[-1]
-        if self.scale is not None:
-            radius = self.scale * normal_mixture_radius(count, miss)
-            return tally.mean - radius, tally.mean + radius
-        low, high = self.bounds or (0.0, 1.0)
-        wins = jnp.clip((tally.total - low * count) / (high - low), 0, count)
-        above = _bernoulli_upper(wins, count - wins, miss)
-        below = _bernoulli_upper(count - wins, wins, miss)
-        return high - (high - low) * below, low + (high - low) * above
-
-    def tally_intervals(
-        self, count: np.ndarray, total: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`intervals` in float64, from each arm's number of rewards and their sum."""
-        with jax.enable_x64(True):
-            return jax.device_get(lanes.jit(StopRule.intervals)(self, Tally(count, total)))
-
-    def covers(self, rewards: np.ndarray) -> bool:
-        """Whether the rule knows enough about these rewards to bound their means."""
-        if self.bounds is None:
-            return self.scale is not None or bool(np.isin(rewards, (0, 1)).all())
-        outside = (rewards < self.bounds[0]) | (rewards > self.bounds[1])
-        if outside.any():
-            raise ValueError(
-                f"Row {outside.argmax()} has a reward of {rewards[outside.argmax()]:g}, outside "
-                f"bounds={self.bounds}. Give bounds that hold for every possible reward."
-            )
-        return True
-
-    def log_intervals(self, log: logs.Log) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each arm's estimate, and its lower and upper bound, at the end of a log."""
-        if not self.covers(log.reward):
-            raise ValueError(_NEEDS_RANGE)
-        arms = len(log.labels)
-        if log.context_free:
-            count, total = log.counts * 1.0, np.bincount(log.arm, log.reward, arms)
-            lower, upper = self.tally_intervals(count, total)
-            return np.where(count > 0, total / np.maximum(count, 1), np.nan), lower, upper
-        if log.propensity is None or self.scale is not None:
-            raise ValueError(
-                "This log has extra columns or varying probabilities, and so does not show that "
-                "its arms were chosen without regard to context. Then anytime intervals need "
-                "propensities and bounded rewards. If they were, pass context_free=True."
-            )
-        return self.weighted_intervals(log.arm, arms, log.reward, log.propensity)
-
-    def weighted_intervals(
-        self, pulled: np.ndarray, arms: int, reward: np.ndarray, propensity: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Estimates and bounds for bounded rewards, where choices may have depended on contexts."""
-        low, high = self.bounds or (0.0, 1.0)
-        unit, miss = (reward - low) / (high - low), (1 - self.level) / (2 * arms)
-        results = np.empty((3, arms))
-        for arm in range(arms):
-            weight = (pulled == arm) / propensity
-            # Rewards hidden by a probability of 0 count as the worst, so the bounds still hold.
-            lower, upper = (
-                weighted_lower_bounds(weight * values, miss)[-1] for values in (unit, 1 - unit)
-            )
-            mean = (weight @ unit) / weight.sum() if weight.any() else np.nan
-            # Bounds that cross can only come from wrong propensities.
-            results[:, arm] = (mean, lower, 1 - upper) if lower + upper <= 1 else (mean, 0, 1)
-        return tuple(low + (high - low) * results)
-
-    def leader(self, lower: Any, upper: Any) -> Any:
-        """The arm that is shown best, or -1."""
-        xp = jnp if isinstance(lower, jax.Array) else np
-        leader = lower.argmax()
-        rivals = xp.where(xp.arange(lower.size) == leader, -np.inf, upper).max()
-        return xp.where(lower.max() + self.margin > rivals, leader, -1)
+    stakes, costs = _bets(squares, risk, depth)
+    return jnp.exp(jnp.minimum(stakes * gain[..., None] - costs, 1)).sum(axis=-1) >= 1
 
 
-_NEEDS_RANGE = (
-    "Anytime intervals on rewards other than 0 and 1 need bounds=(least, greatest), or scale= for "
-    "the noise's known subgaussian scale."
-)
+def needed_gain(squares: Array, risk: Array, depth: Array) -> Array:
+    """The least gain that `has_evidence`. Newton's method approaches it from above."""
+    stakes, costs = _bets(squares, risk, depth)
+    gain = (costs / stakes).min(axis=-1)
+    for _ in range(_NEWTON_STEPS):
+        wealth = jnp.exp(stakes * gain[..., None] - costs)
+        whole = wealth.sum(axis=-1)
+        gain -= jnp.log(whole) * whole / (stakes * wealth).sum(axis=-1)
+    return gain
 
 
-class Watched(Wrapper):
-    """A policy that plays on as usual, and notes when `rule` would first have stopped it."""
-
-    rule: StopRule
-    tally: Any = None
-    stop_round: Any = 0
-    winner: Any = -1
-    slots: int = eqx.field(static=True, default=1)
-
-    def prepare(self, problem: Problem) -> Self:
-        if problem.x_shape is not None or problem.arms < 2:
-            raise ValueError("stop= needs an environment with two or more arms, and no features.")
-        if problem.revalued:
-            raise ValueError(
-                "stop= compares mean rewards, but this model values arms by its 'expected_reward' "
-                "site. Simulate without stop=."
-            )
-        rewards, rule = problem.require_one_reward("A stopping rule"), self.rule
-        if rule.bounds is not None:
-            problem.require_rewards(Support(*rule.bounds), "The stopping rule", "Widen its bounds.")
-        elif rule.scale is None:
-            if not math.isfinite(rewards.high - rewards.low):
-                raise ValueError(_NEEDS_RANGE)
-            rule = rule.replace(bounds=(rewards.low, rewards.high))
-        empty = Tally.empty(problem.arms)
-        return super().prepare(problem).replace(rule=rule, tally=empty, slots=problem.space.slots)
-
-    def update(self, key: Array, rows: Rows) -> Self:
-        tally = self.tally.add(rows)
-        leader = self.rule.leader(*self.rule.intervals(tally)).astype("int32")
-        stopped = self.winner >= 0
-        rounds = (tally.count.sum() / self.slots).astype("int32")
-        return (
-            super()
-            .update(key, rows)
-            .replace(
-                tally=tally,
-                winner=jnp.where(stopped, self.winner, leader),
-                stop_round=jnp.where(stopped, self.stop_round, rounds),
-            )
-        )
-
-    def diagnostics(self) -> dict[str, Array]:
-        return super().diagnostics() | {"winner": self.winner, "stop_round": self.stop_round}
+def bounded_means(totals: Totals, miss: Any) -> tuple[Array, Array]:
+    """Lower and upper bounds `[K]` on constant means of rewards in [0, 1], each at level `miss`."""
+    wins = jnp.clip(totals.mean, 0, 1) * totals.count
+    losses = totals.count - wins
+    return 1 - _bernoulli_upper(losses, wins, miss), _bernoulli_upper(wins, losses, miss)
 
 
-def watched(policy: Policy, rule: StopRule | None) -> Policy:
-    if not isinstance(rule, StopRule | None):
-        raise TypeError(f"stop must be a StopRule(...), but it is {checks.brief(rule)}.")
-    return policy if rule is None else Watched(policy, rule)
+def unbounded_means(totals: Totals, miss: Any, scale: Any, changes: Any) -> tuple[Array, Array]:
+    """The same for any rewards. If `scale` is 0 it is estimated, and the bounds are asymptotic."""
+    count, rows = totals.count, totals.count.sum()
+    # An arm without a sale yet has no spread of its own, so each borrows a few from all.
+    borrowed = _BORROWED_CHANGES * quotient(rows, changes)
+    pooled = quotient(totals.squares.sum(), (count - 1).clip(0).sum())
+    own = quotient(totals.squares, count - 1)
+    variance = jnp.maximum(own, quotient(totals.squares + borrowed * pooled, count + borrowed))
+    is_known = (scale > 0) | ((changes >= FEWEST_CHANGES) & (count >= 2))
+    sd = jnp.where(scale > 0, scale, jnp.sqrt(variance))
+    radius = jnp.where(is_known & (count > 0), sd * normal_mixture_radius(count, miss), jnp.inf)
+    return totals.mean - radius, totals.mean + radius
 
 
-def normal_mixture_radius(count: Array, miss: Any, prior_count: Any = None) -> Array:
+def normal_mixture_radius(count: Any, miss: Any, prior_count: Any = None, xp: Any = jnp) -> Any:
     """Robbins's bound on a mean's error, for 1-subgaussian noise. It is infinite without data."""
-    depth = -2 * jnp.log(miss)
-    prior_count = _TIGHTEST_AT / (depth + jnp.log1p(depth)) if prior_count is None else prior_count
-    return jnp.sqrt((count + prior_count) * (jnp.log1p(count / prior_count) + depth)) / count
+    depth = -2 * xp.log(miss)
+    prior_count = _TIGHTEST_AT / (depth + xp.log1p(depth)) if prior_count is None else prior_count
+    return xp.sqrt((count + prior_count) * (xp.log1p(count / prior_count) + depth)) / count
 
 
 def _bernoulli_upper(wins: Array, losses: Array, miss: Any) -> Array:
@@ -226,13 +103,13 @@ def weighted_lower_bounds(values: np.ndarray, miss: float) -> np.ndarray:
     """Lower bounds `[N]` that all hold, but with chance `miss`, on a mean in [0, 1].
 
     `values` are importance-weighted rewards: not negative, and with that mean given the past. Each
-    bet gives an empirical Bernstein sequence (Waudby-Smith et al., 2022), and they share `miss`.
-    Small bets suit long logs and large weights.
+    stake gives an empirical Bernstein sequence (Waudby-Smith et al., 2022), and they share `miss`.
+    Small stakes suit long logs and large weights.
     """
     time, totals = np.arange(1, values.size + 1), np.cumsum(values)
     squares = np.cumsum((values - np.r_[0.5, np.minimum(totals / time, 1)[:-1]]) ** 2)
     least_penalty = np.full(values.size, np.inf)
-    for bet in _BETS:
-        penalty = ((-np.log1p(-bet) - bet) * squares + np.log(_BETS.size / miss)) / bet
-        least_penalty = np.minimum(least_penalty, penalty)
+    for stake in _WEIGHTED_STAKES:
+        penalty = (-np.log1p(-stake) - stake) * squares + np.log(_WEIGHTED_STAKES.size / miss)
+        least_penalty = np.minimum(least_penalty, penalty / stake)
     return np.maximum(0, (totals - least_penalty) / time)

@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+ABSENT_AFTER = 5.0
+"""An arm with no pull in this many times the rows that its last propensity implies has left."""
+
 _STRETCHES = 16
 _SURPRISE = 18.0  # the log odds against a false alarm on one arm and stretch
 _SLOW_CHANGE = 0.25  # in log probability, from one row to the next
@@ -14,17 +17,10 @@ def shows_no_context(batch: Any, arm: np.ndarray, propensity: Any, probs: Any, b
     """Whether the log is evidence that no row's probabilities depended on its own context.
 
     Batches whose rows share their probabilities are. So are batches of one row, if the
-    probabilities change slowly and the log is `bare` of columns that could be contexts. A bare log
-    without propensities is taken on trust.
+    probabilities change slowly and the log is `bare` of columns that could be contexts.
     """
-    if propensity is None:
-        return bare
     values = propensity[:, None] if probs is None else probs
-    codes = (
-        np.zeros(arm.size, np.int64)
-        if batch is None
-        else pd.factorize(batch, use_na_sentinel=False)[0]
-    )
+    codes = np.zeros(arm.size, np.int64) if batch is None else batch
     if probs is None:
         codes = pd.factorize(codes * (arm.max() + 1) + arm)[0]
     example = np.zeros(codes.max() + 1, np.int64)
@@ -40,11 +36,14 @@ def shows_no_context(batch: Any, arm: np.ndarray, propensity: Any, probs: Any, b
     return bool(np.quantile(changes, 0.9) < _SLOW_CHANGE)
 
 
-def mismatched(arm: np.ndarray, arms: int, propensity: np.ndarray, probs: Any) -> np.ndarray:
+def mismatched(
+    arm: np.ndarray, arms: int, propensity: np.ndarray, probs: Any, allow_absence: bool = False
+) -> np.ndarray:
     """Which arms `[K]` had far more or fewer pulls than their probabilities allow, at some time.
 
     That happens if rows were sorted or removed, if an arm was not always on offer, or if the
-    propensities are wrong. The limits are Bernstein's.
+    propensities are wrong. The limits are Bernstein's. With `allow_absence`, the times when an arm
+    was long overdue do not count.
     """
     edges = np.unique(np.linspace(0, arm.size, _STRETCHES + 1).astype(int))
     stretch = np.repeat(np.arange(edges.size - 1), np.diff(edges))
@@ -57,6 +56,9 @@ def mismatched(arm: np.ndarray, arms: int, propensity: np.ndarray, probs: Any) -
         least = np.ones(arms)
         np.minimum.at(least, arm, propensity)
         seen, expected = by_stretch(least[arm] / propensity), np.diff(edges)[:, None] * least
+        if allow_absence:
+            waited, next_weight = _waits(arm, propensity)
+            seen, expected = by_stretch(least[arm] * next_weight), by_stretch(least[arm] * waited)
     else:
         seen, expected = by_stretch(None), np.add.reduceat(probs, edges[:-1])
     flagged = np.zeros(arms, bool)
@@ -68,3 +70,13 @@ def mismatched(arm: np.ndarray, arms: int, propensity: np.ndarray, probs: Any) -
         limit = np.sqrt(2 * _SURPRISE * mean)
         flagged |= ((excess < -limit) | (excess > limit + _SURPRISE)).any(axis=0)
     return flagged
+
+
+def _waits(arm: np.ndarray, propensity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """After each row: the rows until its arm was next pulled or given up, and that pull's 1 / p."""
+    order = np.argsort(arm, kind="stable")
+    following = np.empty(arm.size, np.int64)
+    following[order] = np.where(np.diff(arm[order], append=-1) == 0, np.roll(order, -1), arm.size)
+    gap, patience = following - np.arange(arm.size), np.floor(ABSENT_AFTER / propensity)
+    weight = np.r_[1 / propensity, 0][following]
+    return np.minimum(gap, patience), np.where(gap <= patience, weight, 0)

@@ -37,6 +37,8 @@ class Log(NamedTuple):
     ----------
     propensity, probs
         The chosen arm's probability `[N]` and every arm's `[N, K]`, where the log has them.
+    batch
+        Each row's batch `[N]`, numbered as they first appear, where the log has them.
     context_free
         Whether the probabilities are known not to depend on a row's own context.
     kept
@@ -48,6 +50,7 @@ class Log(NamedTuple):
     reward: np.ndarray
     propensity: Any
     probs: Any
+    batch: Any
     context_free: bool
     table: pd.DataFrame
     kept: np.ndarray
@@ -59,12 +62,6 @@ class Log(NamedTuple):
     @property
     def is_binary(self) -> bool:
         return bool(((self.reward == 0) | (self.reward == 1)).all())
-
-    @property
-    def is_mostly_zero(self) -> bool:
-        return bool(
-            self.reward.min() == 0 and 0 < np.count_nonzero(self.reward) < self.reward.size / 2
-        )
 
     def mismatched(self) -> np.ndarray:
         """Which arms' pulls contradict their probabilities."""
@@ -122,8 +119,8 @@ def read(
     ):
         if table[names["propensity"]].isna().all():
             raise ValueError(
-                f"Column {names['propensity']!r} is NaN from row 0 on. Use estimate(log, "
-                "anytime=True), which needs none, or simulate WithPropensities(policy)."
+                f"Column {names['propensity']!r} is NaN from row 0 on. Simulate "
+                "WithPropensities(policy), or estimate with control= or anytime=True."
             )
         propensity = numbers("propensity", names["propensity"], _PROBABILITY)
     elif needs_propensity and (propensity is None or "propensity" in given):
@@ -131,17 +128,27 @@ def read(
     if probs is not None:
         _check_probs(probs, arm, propensity, kept.nonzero()[0])
     has_batch = "batch" in given or names["batch"] in table
-    batch = _column(table, names["batch"], "batch")[kept] if has_batch else None
-    context_free = (
-        getattr(log, "attrs", {}).get("context_free") if context_free is None else context_free
-    )
+    batch = None
+    if has_batch:
+        batch = pd.factorize(_column(table, names["batch"], "batch")[kept], use_na_sentinel=False)[
+            0
+        ]
+    # An experiment vouches for its own choices, and not for its history.
+    if context_free is None and not ("id" in table and table["id"][kept].isna().all()):
+        context_free = getattr(log, "attrs", {}).get("context_free")
+    if propensity is None and not context_free:
+        raise ValueError(
+            "This log has no propensities, so nothing shows that its arms met the same kinds of "
+            "visitors. If no choice depended on who the visitor was, pass context_free=True. "
+            "Otherwise the arms cannot be compared without a propensity column."
+        )
     if context_free is None and WITHHELD in table:
         context_free = None if table[WITHHELD][kept].isin([0, "False", "FALSE"]).all() else False
     if context_free is None:
         known = {*names.values(), *vector, *_BOOKKEEPING}
         bare = all(name in known or table[name].isna().all() for name in table.columns)
         context_free = design.shows_no_context(batch, arm, propensity, probs, bare)
-    return Log(labels, arm, reward, propensity, probs, bool(context_free), table, kept)
+    return Log(labels, arm, reward, propensity, probs, batch, bool(context_free), table, kept)
 
 
 def with_features(columns: dict[str, Any], x: Any, names: tables.Names) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from scipy import special
 from bayesbandit import checks, tables
 from bayesbandit.analysis import log as logs
 from bayesbandit.analysis.replay import replay
+from bayesbandit.analysis.spread import Quadratic, spread
 from bayesbandit.core import Policy
 
 _POOR_SHARE, _POOR_SIZE = 0.1, 30
@@ -91,7 +92,7 @@ def evaluate(
             values.loc[name] = score.mean(), pd.Series(score).sem()
     margin = special.stdtrit(max(size - 1, 1), (1 + level) / 2) * values["se"]
     table = values.assign(lower=values["estimate"] - margin, upper=values["estimate"] + margin)
-    if size and (rows.is_binary or rows.is_mostly_zero):
+    if size:
         _allow_for_few_successes(table, rows, size, level)
     table = table.assign(
         ess=size, mean_weight=weights.mean(), max_weight=weights.max(), overlap=overlap
@@ -108,14 +109,24 @@ def _by_row(value: Any) -> Any:
 
 
 def _allow_for_few_successes(table: pd.DataFrame, log: logs.Log, size: float, level: float) -> None:
-    """Widen to Wilson's interval, as a few successes say little about their own spread."""
-    unit = log.reward @ log.reward / log.reward.sum() if log.reward.any() else 1.0
-    share, z = (table["estimate"] / unit).clip(0, 1), special.ndtri((1 + level) / 2)
-    centre = (share * size + z * z / 2) / (size + z * z)
-    margin = z * np.sqrt(size * share * (1 - share) + z * z / 4) / (size + z * z)
-    few = size * np.minimum(share, 1 - share) < _POOR_SIZE
-    table.loc[few, "lower"] = np.minimum(table["lower"], unit * (centre - margin)).clip(lower=0)
-    table.loc[few, "upper"] = np.maximum(table["upper"], unit * (centre + margin))
+    """Widen to Wilson's interval, as a few rare events say little about their own spread."""
+    rewards = spread(np.zeros(log.arm.size, int), log.reward, 1)
+    if rewards.below is None or rewards.above is None:
+        return
+    units = np.abs([rewards.below.slope[0], rewards.above.slope[0]])
+    low, high = rewards.limits or (log.reward.min(), log.reward.max())
+    mean = table["estimate"].to_numpy().clip(low, high) - rewards.origin
+    variance = np.array([side.about(mean).constant for side in (rewards.below, rewards.above)])
+    # About size * variance / unit^2 events are to be expected.
+    few = (size * variance < _POOR_SIZE * units[:, None] ** 2).any(axis=0)
+    noise = special.ndtri((1 + level) / 2) ** 2 / size
+    down, up = rewards.reaches(0, mean, None, noise, Quadratic(0, 0, 0))
+    floor = low if rewards.limits or low == rewards.origin else -np.inf
+    ceiling = high if rewards.limits or high == rewards.origin else np.inf
+    table.loc[few, "lower"] = np.minimum(table["lower"], rewards.origin + mean - down).clip(floor)
+    table.loc[few, "upper"] = np.minimum(
+        np.maximum(table["upper"], rewards.origin + mean + up), ceiling
+    )
 
 
 def _overlap(weights: np.ndarray, size: float, outside: list[Any], labels: checks.Labels) -> str:

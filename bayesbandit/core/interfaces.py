@@ -341,6 +341,8 @@ class Policy(Component):
 
     sets_own_floor: ClassVar[bool] = False
     """Whether it limits its own probabilities, which `WithPropensities` must then leave alone."""
+    randomises: ClassVar[bool] = True
+    """False if chance only breaks its ties, so that its arms seldom meet the same times."""
 
     @property
     def needs_probs(self) -> bool:
@@ -431,6 +433,18 @@ class Environment(Component):
     def expected_rewards(self) -> Array | None:
         """A replicate's true means `[K]`, where they are fixed, to judge a stopping rule by."""
         return None
+
+    def means_in(self, round: Array) -> Array | None:
+        """The true means `[K]` in one round, for an environment in which they move."""
+        return self.expected_rewards()
+
+    def without_delay(self) -> "Environment":
+        """This environment, with each reward reported at once."""
+        return self
+
+    def settled_rounds(self, played: Array) -> Array:
+        """How many rounds came before the first whose reward is still on its way."""
+        return played
 
     def lai_robbins(self) -> float | None:
         """The constant C in the asymptotic lower bound C ln t on regret, where it is known."""

@@ -1,7 +1,8 @@
 """Environments to simulate against. A `Model` makes one too, with `Model.environment`."""
 
-from bayesbandit.envs.changing import Delayed, Drifting
 from bayesbandit.envs.classification import Classification
+from bayesbandit.envs.delayed import Delayed
+from bayesbandit.envs.drifting import Drifting
 from bayesbandit.envs.games import MatrixGame
 from bayesbandit.envs.linear import Linear
 from bayesbandit.envs.queues import Queues

@@ -1,5 +1,7 @@
 """All that an experiment was told and decided, in memory. Everything else is derived from it."""
 
+import bisect
+from array import array
 from collections.abc import Hashable
 from functools import cache
 from typing import Any, NamedTuple
@@ -86,6 +88,13 @@ class Ledger:
         self.size = self.vector_count = 0
         self.touched = 0
         """No row before this one has changed since it was last set."""
+        self.edits = array("q")
+        """The first row of each addition or replacement so far."""
+        self.batches = array("q")
+        """For each call, the latest one up to it that was not a choice."""
+        self.dependence: set[str] = set()
+        """What of the visitor any choice depended on: "x", "available", both or neither."""
+        self._active_since: dict[int, np.ndarray] = {}
         self._rows: np.ndarray = np.zeros(0)
         self._vectors = np.zeros((0, 0))
         self.setup: Setup
@@ -117,12 +126,31 @@ class Ledger:
     def pending(self) -> np.ndarray:
         return self.rows[self.rows["rewarded"] == PENDING]
 
+    def first_edited(self, edits: int) -> int:
+        """The first row that was added or changed after that many `edits`."""
+        return min(self.edits[edits:], default=self.size)
+
+    def active_in(self, calls: np.ndarray) -> np.ndarray:
+        """Which arms `[N, K]` could be chosen in these calls."""
+        which, index = np.unique(np.searchsorted([*self._active_since], calls), return_inverse=True)
+        stages, arms = [*self._active_since.values()], len(self.setup.labels)
+        return np.array([np.pad(stages[i - 1], (0, arms - stages[i - 1].size)) for i in which])[
+            index
+        ]
+
+    def joined(self) -> np.ndarray:
+        """The number of rows `[K]` before each arm was added."""
+        rows = np.zeros(len(self.setup.labels))
+        for call, setup in reversed(self.setups.items()):
+            rows[: len(setup.labels)] = bisect.bisect_left(self.rows["call"], call)
+        return rows
+
     def times(self, calls: np.ndarray) -> np.ndarray:
         return np.array([call.time for call in self.calls])[calls - 1]
 
     def add(self, entries: list[Entry], calls: int, vectors: int) -> None:
         """Add entries after that many calls and vectors. Doing so again changes nothing."""
-        del self.calls[calls:]
+        del self.calls[calls:], self.batches[calls:]
         self.vector_count = vectors
         for call, rows, probs in entries:
             self.add_call(call)
@@ -143,6 +171,10 @@ class Ledger:
             self.names.add(call.details)
         if call.kind in ("setup", "retire", "restore"):
             self.active = ~np.isin(np.arange(len(self.setup.labels)), list(self.retired))
+            self._active_since[self.next_call] = self.active
+        if call.kind == "choose" and call.details:
+            self.dependence.add(call.details)
+        self.batches.append(self.batches[-1] if call.kind == "choose" else self.next_call)
         self.calls.append(call)
 
     def add_vectors(self, vectors: np.ndarray) -> None:
@@ -156,6 +188,7 @@ class Ledger:
         """Add rows, or replace those with the same ids, which must be in rising order."""
         end = max(self.size, int(rows["id"][-1]) + 1)
         self._rows = _with_room(self._rows, end)
+        self.edits.append(int(rows["id"][0]))
         self._rows[rows["id"]] = rows
         self.size, self.touched = end, min(self.touched, int(rows["id"][0]))
 
@@ -168,9 +201,9 @@ class Ledger:
         self.positions = {label: position for position, label in enumerate(setup.labels)}
 
 
-def _with_room(array: np.ndarray, size: int) -> np.ndarray:
-    if size <= len(array):
-        return array
-    larger = np.zeros((max(size, 2 * len(array)), *array.shape[1:]), array.dtype)
-    larger[: len(array)] = array
+def _with_room(old: np.ndarray, size: int) -> np.ndarray:
+    if size <= len(old):
+        return old
+    larger = np.zeros((max(size, 2 * len(old)), *old.shape[1:]), old.dtype)
+    larger[: len(old)] = old
     return larger

@@ -13,13 +13,14 @@ from bayesbandit import checks, tables
 from bayesbandit.analysis import StopRule
 from bayesbandit.core import Policy, Space
 from bayesbandit.envs.stationary import checked_space
-from bayesbandit.experiment import inputs, records
+from bayesbandit.experiment import inputs, records, stopping
 from bayesbandit.experiment.deployment import is_single, modelled
 from bayesbandit.experiment.drawing import Drawer
 from bayesbandit.experiment.ledger import Call, Entry, Setup
+from bayesbandit.experiment.reading import Readers
 from bayesbandit.experiment.recorder import Recorder, Standing, grown, read_rewards
 from bayesbandit.experiment.report import Report
-from bayesbandit.experiment.stopping import Recommendation, recommend
+from bayesbandit.experiment.stopping import Recommendation
 from bayesbandit.models import Model, Posterior, fitting, observations
 from bayesbandit.policies import WithPropensities
 from bayesbandit.spaces import Minimax, Product, Seats
@@ -91,7 +92,7 @@ class Experiment:
         horizon = None if horizon is None else checks.count("horizon", horizon, most=10**15)
         setup = Setup(checks.count("seed", seed, least=0), inputs.labels(arms), horizon)
         self._recorder = Recorder(policy, space, setup, path, bool(refit))
-        self._drawer = Drawer(setup.seed)
+        self._drawer, self._readers = Drawer(setup.seed), Readers()
         self._report: tuple[int, Report] | None = None
 
     @property
@@ -343,14 +344,26 @@ class Experiment:
         Parameters
         ----------
         rule
-            The default is `StopRule()`, which names a wrong arm in at most 5% of experiments.
+            The default is `StopRule()`, which names a wrong arm in at most 5% of experiments, even
+            if the arms share a trend.
         max_loss
             Stop instead once an arm's posterior expected loss is at most this.
         context_free
             True vouches that `x` and `available` say nothing about a visitor's rewards.
         """
-        with self._recorder.call(write=False):
-            return recommend(self._looking(None), rule, max_loss, context_free)
+        if not isinstance(rule, StopRule | None):
+            raise TypeError(f"rule must be a StopRule(...), but it is {checks.brief(rule)}.")
+        if max_loss is not None and rule is not None:
+            raise ValueError("Give rule or max_loss, and not both.")
+        with self._recorder.call(write=False) as ledger:
+            self._readers.survey.catch_up(ledger)
+            if (advice := stopping.at_once(ledger, self._readers.survey)) is not None:
+                return advice
+            if max_loss is not None:
+                most = checks.number("max_loss", max_loss, above=0)
+                return stopping.by_loss(self._looking(None), most, context_free)
+            standing, rule = self._recorder.standing, rule or StopRule()
+            return stopping.by_rule(ledger, standing, self._readers, rule, context_free)
 
     def pending(self) -> pd.DataFrame:
         """The choices that have no reward yet: their `id`, `arm`, `propensity` and `time`."""

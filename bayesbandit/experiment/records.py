@@ -79,11 +79,6 @@ def totals(ledger: Ledger) -> pd.DataFrame:
     return logs.with_features(columns, features and rows["x"], features and features.names)
 
 
-def dependence(ledger: Ledger) -> set[str]:
-    """What of the visitor any choice depended on: "x", "available", both or neither."""
-    return {call.details for call in ledger.calls if call.kind == "choose" and call.details}
-
-
 def log(
     ledger: Ledger, standing: Standing, pending: Any, history: bool, probs: bool | None
 ) -> pd.DataFrame:
@@ -116,19 +111,17 @@ def log(
         vectors = ledger.vectors.T[:, rows["vector"]]
         vectors[:, rows["vector"] < 0] = np.nan
         columns |= {f"p_{label}": p for label, p in zip(setup.labels, vectors, strict=True)}
-    changes = np.cumsum([call.kind != "choose" for call in ledger.calls])
-    columns["batch"] = pd.factorize(2 * changes[rows["call"] - 1] - is_history)[0]
+    columns["batch"] = pd.factorize(2 * np.array(ledger.batches)[rows["call"] - 1] - is_history)[0]
     if standing.deployment and standing.deployment.space.slots > 1:
         columns["round"] = rows["round"]
-    reasons = dependence(ledger)
-    if "available" in reasons:  # a column, so that it survives saving
+    if "available" in ledger.dependence:  # a column, so that it survives saving
         withheld = np.array(
             [call.kind == "choose" and call.details == "available" for call in ledger.calls]
         )
         columns[logs.WITHHELD] = withheld[rows["call"] - 1]
     features = setup.features
     table = logs.with_features(columns, features and rows["x"], features and features.names)
-    table.attrs["context_free"] = not reasons
+    table.attrs["context_free"] = not ledger.dependence
     return table
 
 

@@ -1,27 +1,37 @@
 """Whether a live experiment has shown enough to stop."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesbandit import checks
-from bayesbandit.analysis import StopRule
-from bayesbandit.experiment import records
+from bayesbandit.analysis import StopRule, verdict
+from bayesbandit.analysis.cells import Basis
+from bayesbandit.analysis.stopping import CONSTANT_RATES
+from bayesbandit.analysis.verdict import Question
+from bayesbandit.core import Support
 from bayesbandit.experiment.actions import best_actions
 from bayesbandit.experiment.deployment import is_single
+from bayesbandit.experiment.ledger import Ledger
+from bayesbandit.experiment.reading import Progress, Readers, Survey
+from bayesbandit.experiment.recorder import Standing
 from bayesbandit.experiment.report import Report
+
+_STARVED = 3  # times the visitors that an even split would need
+_TIED = 100  # times the visitors so far
+_FEW_PENDING = 0.01
 
 
 class Recommendation(NamedTuple):
     """Whether to `stop`, for which `arm`, and why. It is true if the advice is to stop.
 
-    Where an action has several arms, `arm` is a list.
+    Where an action has several arms, `arm` is a list. When a `StopRule` says to continue,
+    `visitors` is about how many more it would need, or None if it is too early to say.
     """
 
     stop: bool
     arm: Any
     reason: str
+    visitors: float | None = None
 
     def __bool__(self) -> bool:
         return self.stop
@@ -30,42 +40,52 @@ class Recommendation(NamedTuple):
         return f"{f'Stop, and choose {self.arm!r}' if self.stop else 'Continue'}: {self.reason}"
 
 
-def recommend(
-    report: Report, rule: StopRule | None, max_loss: float | None, context_free: bool | None
+def at_once(ledger: Ledger, survey: Survey) -> Recommendation | None:
+    """The advice, if no rule is needed to give it."""
+    if (active := np.flatnonzero(ledger.active)).size == 1:
+        return Recommendation(True, ledger.setup.labels[active[0]], "it is the only arm left.")
+    return _go_on("there are no rewards yet.") if survey.pending == ledger.size else None
+
+
+def by_rule(
+    ledger: Ledger, standing: Standing, readers: Readers, rule: StopRule, context_free: bool | None
 ) -> Recommendation:
-    if not isinstance(rule, StopRule | None):
-        raise TypeError(f"rule must be a StopRule(...), but it is {checks.brief(rule)}.")
-    if max_loss is not None and rule is not None:
-        raise ValueError("Give rule or max_loss, and not both.")
-    active = np.flatnonzero(report.ledger.active)
-    if active.size == 1:
-        return Recommendation(True, report.labels[active[0]], "it is the only arm left.")
-    if not len(report.rows):
-        return _go_on("there are no rewards yet.")
-    reasons = set() if context_free else records.dependence(report.ledger)
-    if max_loss is not None:
-        return _by_loss(report, checks.number("max_loss", max_loss, above=0), reasons)
-    rule = _fitting(rule or StopRule(), report)
-    # History may come from another time or other visitors, so it counts only if there is no other.
-    is_history = report.rows["call"] == report.rows["rewarded"]
-    has_choices = len(report.waiting) or not is_history.all()
-    rows = report.rows[~is_history] if has_choices else report.rows
-    lower, upper = (_weighted if reasons or context_free is False else _tallied)(report, rule, rows)
-    leader = int(rule.leader(lower[active], upper[active]))
-    left_out = " History and totals were left out." * (len(rows) < len(report.rows))
-    if leader < 0:
-        reason = f"no arm is yet shown to be best at the {rule.level:.4g} level."
-        return _go_on(reason + left_out + _late(report))
-    within = f"within {rule.margin:g} of the best" if rule.margin else "best"
-    reason = f"it is shown to be {within} at the {rule.level:.4g} level.{left_out}"
-    return Recommendation(True, report.labels[active[leader]], reason)
+    survey, labels = readers.survey, ledger.setup.labels
+    rule = _fitting(rule, ledger, standing, survey)
+    is_deterministic = survey.has_choices and not standing.policy.randomises
+    basis = _basis(ledger, survey, is_deterministic, context_free)
+    question = rule.question(labels, ledger.joined(), basis, is_deterministic, ledger.active)
+    if question.control >= 0 and not ledger.active[question.control]:
+        raise ValueError(f"The control {rule.control!r} is retired. Use a rule without control=.")
+
+    def read(whole: bool) -> Progress:
+        evidence = verdict.focused(
+            question, lambda focus: readers.read(ledger, rule, basis, focus, whole).evidence
+        )
+        return readers.read(ledger, rule, basis, tuple(evidence.focus.tolist()), whole)
+
+    # A reward's delay may depend on its value. So read up to the first pending row, and then also
+    # all rows, with each pending reward at its worst.
+    for whole in (False, True) if survey.pending and rule.bounds else (False,):
+        progress = read(whole)
+        arm, assumes_constant = verdict.judged(question, progress.evidence, progress.pending)
+        if arm >= 0:
+            break
+    notes = _assumptions(rule, survey, assumes_constant)
+    if arm >= 0:
+        reason = f"{_claim(rule, arm == question.control)} at the {rule.level:.4g} level."
+        return Recommendation(True, labels[arm], " ".join([reason, *notes]))
+    if survey.pending > _FEW_PENDING * ledger.size:
+        progress = read(False)
+    visitors, outlook = _outlook(ledger, standing, question, progress)
+    reason = f"no arm is yet shown to be best at the {rule.level:.4g} level."
+    reason = " ".join([reason, *outlook, *notes]) + _late(survey.pending)
+    return Recommendation(False, None, reason, visitors)
 
 
-def _fitting(rule: StopRule, report: Report) -> StopRule:
-    """The rule, with the bounds that the model implies."""
-    deployment = report.standing.deployment
-    if deployment.is_discounted:
-        raise ValueError("A StopRule assumes no drift, and this policy discounts. Use max_loss=.")
+def _fitting(rule: StopRule, ledger: Ledger, standing: Standing, survey: Survey) -> StopRule:
+    """The rule, with the bounds that the model or the rewards imply."""
+    deployment = standing.deployment
     if len(deployment.sites) > 1:
         raise ValueError("A StopRule needs rewards with one part. Use max_loss=.")
     if deployment.binding and deployment.binding.program.overrides_mean:
@@ -75,60 +95,106 @@ def _fitting(rule: StopRule, report: Report) -> StopRule:
         )
     if not is_single(deployment.space):
         raise ValueError("A StopRule names one arm, but an action has several. Use max_loss=.")
-    low, high = deployment.support.low, deployment.support.high
-    if rule.bounds is None and rule.scale is None and math.isfinite(high - low):
-        rule = rule.replace(bounds=(low, high))
-    elif rule.bounds is None and rule.scale is None and not report.is_binary:
+    if rule.bounds and not rule.bounds[0] <= survey.low <= survey.high <= rule.bounds[1]:
+        rule.check_bounds(ledger.rows["reward"][:, 0], ledger.rows["id"])
+    rule = rule.for_rewards(deployment.support)
+    return rule.for_rewards(Support(0, 1)) if survey.is_binary and survey.high == 1 else rule
+
+
+def _basis(ledger: Ledger, survey: Survey, is_deterministic: bool, context_free: Any) -> Basis:
+    if context_free is None:
+        context_free = not (ledger.dependence if survey.has_choices else ledger.setup.features)
+    if context_free:
+        return Basis.CHANCES if survey.has_choices and not is_deterministic else Basis.BATCHES
+    if not survey.has_choices:
         raise ValueError(
-            "For rewards other than 0 and 1, pass StopRule(bounds=(least, greatest)) or "
-            "StopRule(scale=the noise's sd), or stop on the posterior with max_loss=."
+            "History has no propensities, and its visitors differ, so nothing shows that its arms "
+            "met the same kinds. If no choice depended on the visitor, pass context_free=True. "
+            "Otherwise use max_loss=, with a model of the features."
         )
-    rule.covers(report.rows["reward"][:, 0])
-    return rule
+    return Basis.CONTEXTS
 
 
-def _settled(report: Report, rows: np.ndarray) -> np.ndarray:
-    """The rows before the first pending one. A reward's delay may depend on its value, but the
-    intervals hold at all times, so theirs are valid.
-    """
-    return rows[rows["id"] < report.waiting["id"][0]] if len(report.waiting) else rows
+def _claim(rule: StopRule, is_control: bool) -> str:
+    if is_control and rule.margin:
+        return f"no arm can beat the control by {rule.margin:g}"
+    best = f"within {rule.margin:g} of the best" if rule.margin else "best"
+    is_challenger = rule.control is not None and not is_control and rule.margin
+    return f"it is shown to be {'better than the control and ' if is_challenger else ''}{best}"
 
 
-def _tallied(report: Report, rule: StopRule, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The settled rows' bounds, and those of all the rows with pending rewards at their worst."""
-    arms = len(report.labels)
-
-    def bounds(rows: np.ndarray, extra: Any, value: float) -> tuple[np.ndarray, np.ndarray]:
-        count = np.bincount(rows["arm"], rows["count"], arms) + extra
-        total = np.bincount(rows["arm"], rows["count"] * rows["reward"][:, 0], arms)
-        return rule.tally_intervals(count * 1.0, total + extra * value)
-
-    lower, upper = bounds(_settled(report, rows), 0, 0.0)
-    if len(report.waiting) and rule.scale is None:
-        least, greatest = rule.bounds or (0.0, 1.0)
-        lower = np.maximum(lower, bounds(rows, report.pending, least)[0])
-        upper = np.minimum(upper, bounds(rows, report.pending, greatest)[1])
-    return lower, upper
+def _assumptions(rule: StopRule, survey: Survey, assumes_constant: bool) -> list[str]:
+    notes = []
+    if assumes_constant:
+        cause = "" if rule.constant_rates else ", as the arms seldom met visitors at the same time"
+        notes.append(f"This {CONSTANT_RATES}{cause}.")
+    elif not survey.has_choices:
+        notes.append("Arms are compared within each update(), as if it was one random split.")
+    if not rule.is_exact(assumes_constant):
+        notes.append("The rewards are unbounded, so the guarantee is asymptotic.")
+    if survey.has_choices and survey.has_history:
+        notes.append("History and totals were left out.")
+    return notes
 
 
-def _weighted(report: Report, rule: StopRule, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Bounds on the arms' means over all visitors, where choices depended on the visitor."""
-    if rule.scale is not None or np.isnan(rows["propensity"]).any():
-        raise ValueError(
-            "Choices depended on x or on available. A StopRule then needs bounded rewards and one "
-            "arm a choice. Use max_loss=, or context_free=True if visitors did not differ by that."
+def _outlook(
+    ledger: Ledger, standing: Standing, question: Question, progress: Progress
+) -> tuple[float | None, list[str]]:
+    """How many more visitors a decision would take, and sentences that say so."""
+    evidence, active = progress.evidence, ledger.active
+    counts, shares = evidence.earlier.closed.count, _shares(ledger, standing, progress)
+    if (counts[active] < 2).any() and progress.rows < _TIED * active.sum():
+        return None, ["It is too early to say how many more visitors that would take."]
+    now, even = (
+        verdict.visitors_needed(question, evidence, split, progress.pending)
+        for split in (shares, active / active.sum())
+    )
+    seen, unread = float(evidence.earlier.rows), ledger.size - progress.rows
+    if not np.isfinite(even) and (counts[active] < 2).any():
+        return None, ["Some arms have too few rewards to say how many more visitors it would take."]
+    more = _rounded(max(now - unread, 0))
+    if more == 0:
+        return more, ["The rewards that are still pending may be enough."]
+    sentences = []
+    if np.isfinite(more):
+        sentences.append(
+            f"If the estimates are right, it would take about {more:,.0f} more visitors at the "
+            "present allocation."
         )
-    rows, arms = _settled(report, rows), len(report.labels)
-    if not len(rows):
-        return np.full(arms, -np.inf), np.full(arms, np.inf)
-    return rule.weighted_intervals(rows["arm"], arms, rows["reward"][:, 0], rows["propensity"])[1:]
+    if now > _STARVED * even and shares[active].min() < 0.5 / active.sum():
+        sentences.append(
+            f"The policy is starving the rivals: an even split would take about "
+            f"{_rounded(even):,.0f}. TopTwoThompson keeps testing them."
+        )
+    if even > _TIED * seen:
+        sentences.append(
+            "The leading arms look tied, and only a rule with a margin stops on a tie."
+        )
+    return more, sentences
 
 
-def _by_loss(report: Report, most: float, dependence: set[str]) -> Recommendation:
+def _shares(ledger: Ledger, standing: Standing, progress: Progress) -> np.ndarray:
+    """The arms' shares `[K]` of the next visitors, as far as they count as evidence."""
+    earlier, basis = progress.evidence.earlier, progress.evidence.basis
+    if basis is Basis.CONTEXTS:
+        return earlier.inverses[0] / np.maximum(earlier.inverses[1], 1e-300)
+    if basis is Basis.CHANCES and ledger.setup.features is None:
+        return standing.deployment.probs(standing.state, ledger.active[None], None)[0]
+    counts = (earlier.closed.count + earlier.open.count) * ledger.active
+    return counts / max(counts.sum(), 1)
+
+
+def _rounded(visitors: float) -> float:
+    return float(np.ceil(float(f"{visitors:.2g}")))
+
+
+def by_loss(report: Report, most: float, context_free: bool | None) -> Recommendation:
+    late = _late(len(report.waiting))
     if report.lacks_zeros:
-        return _go_on(f"zeros seem to be unreported.{_late(report)}")
+        return _go_on(f"zeros seem to be unreported.{late}")
     binding = report.standing.deployment.binding
-    if dependence and (binding is None or binding.program.x_shape is None):
+    is_confounded = report.ledger.dependence and not context_free
+    if is_confounded and (binding is None or binding.program.x_shape is None):
         return _go_on(
             "the arms met different visitors, which the posterior ignores. If that made no "
             "difference, pass context_free=True."
@@ -142,13 +208,12 @@ def _by_loss(report: Report, most: float, dependence: set[str]) -> Recommendatio
         _, arms, loss = best_actions(report.standing.deployment.space, report.ledger.active, joint)
         best = [report.labels[arm] for arm in arms]
     if not loss <= most:
-        return _go_on(f"the least expected loss is {loss:.3g}, over {most:g}.{_late(report)}")
-    return Recommendation(True, best, f"its expected loss is {loss:.3g}.{_late(report)}")
+        return _go_on(f"the least expected loss is {loss:.3g}, over {most:g}.{late}")
+    return Recommendation(True, best, f"its expected loss is {loss:.3g}.{late}")
 
 
-def _late(report: Report) -> str:
-    count = len(report.waiting)
-    return f" Pending choices: {count:,}. close_pending() settles them." * (count > 0)
+def _late(count: int) -> str:
+    return f" Pending choices: {count:,}. close_pending() settles them." if count else ""
 
 
 def _go_on(reason: str) -> Recommendation:

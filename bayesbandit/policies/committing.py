@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -61,6 +61,7 @@ class ExploreThenCommit(_Committing):
     """
 
     m: int
+    randomises: ClassVar[bool] = False
 
     def __init__(self, m: int) -> None:
         self.m = checks.count("m", m, most=10**9)

@@ -1,6 +1,6 @@
 """Policies that score every arm and take the best action under those scores."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -51,6 +51,8 @@ class Thompson(BeliefPolicy):
 class Greedy(BeliefPolicy):
     """Follow the best sample mean, untried arms first; with `model`, the best posterior mean."""
 
+    randomises: ClassVar[bool] = False
+
     def __init__(self, model: Model | Belief | None = None, inference: Any = "auto") -> None:
         self.model, self.inference = model, inference
 
@@ -79,6 +81,7 @@ class UCB(BeliefPolicy):
     scale: float
     fixed_horizon: bool
     horizon: float | None = eqx.field(default=None, repr=False)
+    randomises: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -109,6 +112,7 @@ class LinUCB(BeliefPolicy):
     """The posterior mean plus `alpha` posterior standard deviations, for a linear or any model."""
 
     alpha: float
+    randomises: ClassVar[bool] = False
 
     def __init__(self, model: Model | Belief, alpha: float = 1, inference: Any = "auto") -> None:
         self.model, self.inference = required_model(model, "LinUCB"), inference
@@ -126,6 +130,7 @@ class KLUCB(BeliefPolicy):
     """
 
     c: float
+    randomises: ClassVar[bool] = False
 
     def __init__(self, c: float = 0) -> None:
         self.c = checks.number("c", c, least=0)
@@ -159,6 +164,7 @@ class BayesUCB(BeliefPolicy):
     """
 
     c: float
+    randomises: ClassVar[bool] = False
 
     def __init__(self, model: Model | Belief, inference: Any = "auto", *, c: float = 0) -> None:
         self.model, self.inference = required_model(model, "BayesUCB"), inference

@@ -47,6 +47,10 @@ class Wrapper(Policy):
     def needs_probs(self) -> bool:
         return self.policy.needs_probs
 
+    @property
+    def randomises(self) -> bool:  # type: ignore[override]
+        return self.policy.randomises
+
     def _repr_fields(self) -> dict[str, str]:
         shown = super()._repr_fields()
         return {"": shown.pop("policy")} | shown
@@ -118,6 +122,10 @@ class WithPropensities(Wrapper):
         self.policy, self.seen, self.key = policy, 0.0, None
         self.floor = checks.number("floor", floor, least=0, most=1)
         self.decay = checks.number("decay", decay, least=0, most=1)
+
+    @property
+    def randomises(self) -> bool:  # type: ignore[override]
+        return bool(self.policy.randomises or (self.floor > 0 and self.decay == 0))
 
     def prepare(self, problem: Problem) -> Self:
         require_single_arms(problem, "WithPropensities")

@@ -21,6 +21,7 @@ from bayesbandit.models import identity
 
 FORMAT = 1
 SAVE_SECONDS = 30.0
+_RULE = "stop.control"  # a setting that the stopping rule of 0.1.0 lacked
 
 Arrays = dict[str, np.ndarray]
 
@@ -34,6 +35,11 @@ class Checkpoint:
         What the study is, in terms that last across releases.
     programs
         A digest of each policy's traced code, which notices more, but only within one build.
+
+    Attributes
+    ----------
+    has_old_rule
+        Whether it holds a study with the stopping rule of 0.1.0, which must not be extended.
     """
 
     def __init__(self, path: Any, settings: dict[str, Any], programs: dict[str, str]) -> None:
@@ -50,13 +56,17 @@ class Checkpoint:
             if stored["format"] > FORMAT:
                 raise StorageError(f"{self.folder} has a newer format. Upgrade bayesbandit.")
             known = stored.get("study", {})
+        self.has_old_rule = known.get("stop") == "StopRule" and _RULE not in known
+        if self.has_old_rule:
+            known = known | {_RULE: "None", "stop.constant_rates": "False"}
+            del known["replicates"]  # so that the finished ones can be asked for
         if (found := identity.difference(known, given)) is not None:
             found = found.partition(f" in {build()}")[0] + " differs" * (build() in found)
             raise ValueError(
                 f"{self.folder} holds another study: {found}. Repeat the first call, or give a new "
                 "folder."
             )
-        if not known.keys() >= given.keys():
+        if not (self.has_old_rule or known.keys() >= given.keys()):
             self._write(about, json.dumps({"format": FORMAT, "study": given | known}).encode())
 
     def save(self, run: int, block: range, outputs: Arrays, paused: Arrays | None) -> None:

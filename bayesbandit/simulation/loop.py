@@ -10,6 +10,7 @@ from jax import Array, lax
 from bayesbandit import lanes, threefry
 from bayesbandit.core import EMPTY, Context, Decision, Environment, Policy, Rows, Space
 from bayesbandit.lanes import Lanes, is_lanes
+from bayesbandit.simulation.watching import Watch, Watches
 
 NO_FAULT = np.iinfo(np.int32).max
 BAD_ARM, BAD_REWARD = 0, 1
@@ -62,6 +63,7 @@ class State(NamedTuple):
     fault: Array
     totals: dict[str, Array]
     carries: dict[str, Array]
+    watch: Watch | None = None
 
 
 def draw_instances(plan: Plan, first: Array, environment: Environment, seed: Array) -> Any:
@@ -78,18 +80,21 @@ def draw_instances(plan: Plan, first: Array, environment: Environment, seed: Arr
     return drawn if plan.float64 else jax.tree.map(_narrowed, drawn)
 
 
-def begin(plan: Plan, instances: Any, policy: Policy, space: Space) -> State:
+def begin(
+    plan: Plan, instances: Any, policy: Policy, space: Space, watches: Watches | None = None
+) -> State:
     """A block's state before its first round."""
     environment, streams = instances
     policy = lanes.vmap(lambda p, key: p.reset(threefry.wrap(key)))(policy, streams["reset"])
     pulls, fault = jnp.zeros(space.arms, "int32"), jnp.asarray(NO_FAULT, "int32")
     state = State(policy, environment, space, streams, pulls, fault, {}, {})
     zero = jnp.zeros((), "int32")
-    metrics = jax.eval_shape(
-        lambda s: _play_round(s, s.environment, zero)[3], lanes.one_lane(state)
+    rows, _, metrics = jax.eval_shape(
+        lambda s: _play_round(s, s.environment, zero)[2:], lanes.one_lane(state)
     )
     totals = {name: jnp.zeros(()) for name in metrics}
-    return _settled(plan, state._replace(totals=totals, carries=totals))
+    watch = watches and watches.for_rows(rows)
+    return _settled(plan, state._replace(totals=totals, carries=totals, watch=watch))
 
 
 def advance(
@@ -129,24 +134,18 @@ def advance(
 
 
 def _diagnostics(state: State) -> dict[str, Array]:
-    found = state.policy.diagnostics()
-    if "winner" not in found:
-        return found
-    means = state.environment.expected_rewards()
-    if means is None:
-        raise ValueError("stop= needs an environment whose arms have fixed expected rewards.")
-    rivals = jnp.where(jnp.arange(means.size) == found["winner"], -jnp.inf, means)
-    return found | {"winner_lead": means[found["winner"]] - rivals.max()}
+    return state.policy.diagnostics() | (state.watch.diagnostics() if state.watch else {})
 
 
 def _play_batch(plan: Plan, state: State, step: Array, rounds: Array) -> tuple[State, Rows]:
     first = step * plan.batch
+    last = jnp.minimum(first + plan.batch, rounds)
     if plan.batch == 1:
-        environment, decision, rows, metrics = _play_round(state, state.environment, first)
+        environment, decision, rows, prompt, metrics = _play_round(state, state.environment, first)
         fault = _fault(state.space, decision, rows, first)
     else:
-        last = jnp.minimum(first + plan.batch, rounds)
-        environment, rows, metrics, fault = _play_rounds(plan, state, first, last)
+        environment, (rows, prompt), metrics, fault = _play_rounds(plan, state, first, last)
+    watch = state.watch and state.watch.update(prompt or rows, environment, first, last)
     # Kahan's summation: in float32, a million additions of 0.1 would be 1% off.
     added = {name: value - state.carries[name] for name, value in metrics.items()}
     totals = {name: state.totals[name] + value for name, value in added.items()}
@@ -157,6 +156,7 @@ def _play_batch(plan: Plan, state: State, step: Array, rounds: Array) -> tuple[S
         fault=jnp.minimum(state.fault, fault),
         totals=totals,
         carries={name: (totals[name] - state.totals[name]) - added[name] for name in added},
+        watch=watch,
     )
     return stepped, rows
 
@@ -166,7 +166,7 @@ def _play_rounds(plan: Plan, state: State, first: Array, last: Array) -> tuple[A
     changes = []
 
     def play(environment: Environment, round: Array) -> tuple[Environment, Any]:
-        stepped, decision, rows, metrics = _play_round(state, environment, round)
+        stepped, decision, rows, prompt, metrics = _play_round(state, environment, round)
         changes.append(stepped is not environment)
         real = round < last
         if changes[-1]:
@@ -176,7 +176,7 @@ def _play_rounds(plan: Plan, state: State, first: Array, last: Array) -> tuple[A
                 environment,
             )
         return stepped, (
-            rows._replace(valid=rows.valid & real),
+            [each and each._replace(valid=each.valid & real) for each in (rows, prompt)],
             {name: jnp.where(real, value, 0) for name, value in metrics.items()},
             jnp.where(real, _fault(state.space, decision, rows, round), NO_FAULT),
         )
@@ -206,10 +206,14 @@ def _play_rounds(plan: Plan, state: State, first: Array, last: Array) -> tuple[A
 
 def _play_round(
     state: State, environment: Environment, round: Array
-) -> tuple[Environment, Decision, Rows, dict[str, Array]]:
+) -> tuple[Environment, Decision, Rows, Rows | None, dict[str, Array]]:
+    """The second rows are this round's own, if a watch needs them and the first came late."""
     context = Context(round, environment.features(_key(state, "features", round), round))
     decision = _checked(state.policy.act(_key(state, "act", round), context, state.space), state)
-    environment, rows, metrics = environment.step(_key(state, "step", round), context, decision)
+    key, prompt = _key(state, "step", round), None
+    if state.watch and (undelayed := environment.without_delay()) is not environment:
+        prompt = undelayed.step(key, context, decision)[1]
+    environment, rows, metrics = environment.step(key, context, decision)
     reported = metrics | environment.levels()
     if environment.measure not in reported or any(map(jnp.ndim, reported.values())):
         raise TypeError(
@@ -218,7 +222,8 @@ def _play_round(
         )
     if rows.round is None:
         rows = rows._replace(round=jnp.full(rows.arm.shape, round))
-    return environment, decision, rows, {k: jnp.asarray(v, float) for k, v in metrics.items()}
+    metrics = {name: jnp.asarray(value, float) for name, value in metrics.items()}
+    return environment, decision, rows, prompt, metrics
 
 
 def _key(state: State, stream: str, round: Array) -> Array:

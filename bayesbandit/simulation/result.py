@@ -10,6 +10,8 @@ import pandas as pd
 from bayesbandit import checks, tables
 from bayesbandit.analysis import StopRule
 from bayesbandit.analysis import log as logs
+from bayesbandit.analysis.cells import Basis
+from bayesbandit.analysis.stopping import CONSTANT_RATES
 from bayesbandit.beliefs.weighted import NOT_FINITE
 from bayesbandit.core import Environment, Problem
 from bayesbandit.simulation.loop import Plan
@@ -107,24 +109,43 @@ class Result:
     def stopping(self) -> pd.DataFrame:
         """How the rule given as `stop=` did, by policy.
 
-        `power` is the share of replicates that stopped with a right decision, and `wrong` the share
-        that stopped with a wrong one; each has a standard error. `median_round` is when half had
+        `power` is the share of replicates that stopped with a decision that was right at the time,
+        and `wrong` the share that stopped with a wrong one; each has a standard error. For a rule
+        with a control, `futility` is the share that kept it. `median_round` is when half had
         stopped, and is infinite if half never did. `mean_round` counts those as the whole run.
+        `method` says how the arms were compared.
         """
-        if self._stop is None:
+        if (rule := self._stop) is None:
             raise ValueError(
                 "No stopping rule was watched. Run simulate again with stop=StopRule()."
             )
-        stopped, rounds = self._diagnostics["winner"] >= 0, self._diagnostics["stop_round"]
-        right = self._diagnostics["winner_lead"] + self._stop.margin > 0
+        found = self._diagnostics
+        stopped, rounds = found["winner"] >= 0, found["stop_round"]
+        right = found["winner_lead"] + rule.margin > 0
         table: dict[str, Any] = {}
+        if rule.control is not None:
+            is_kept = found["winner"] == self._problem.labels.index(rule.control)
+            right &= is_kept | (found["control_lead"] > 0)
         for name, share in (("power", stopped & right), ("wrong", stopped & ~right)):
             table |= {name: share.mean(axis=1), f"{name}_se": _standard_error(share)}
+        if rule.control is not None:
+            table["futility"] = is_kept.mean(axis=1)
         table["median_round"] = np.quantile(
             np.where(stopped, rounds, np.inf), 0.5, axis=1, method="lower"
         )
         table["mean_round"] = rounds.mean(axis=1)
-        return pd.DataFrame(table, self._policies)
+        return pd.DataFrame(table, self._policies).assign(method=self._methods(rule))
+
+    def _methods(self, rule: StopRule) -> list[str] | str:
+        if "within_batches" not in self._diagnostics:
+            return f"the rule of 0.1.0, which {CONSTANT_RATES}"
+        flags = (
+            self._diagnostics[k].any(axis=1) for k in ("within_batches", "assumes_constant_rates")
+        )
+        return [
+            rule.method(Basis.BATCHES if by_batch else Basis.CHANCES, constant)
+            for by_batch, constant in zip(*flags, strict=True)
+        ]
 
     def plot(
         self,

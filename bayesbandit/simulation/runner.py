@@ -18,6 +18,7 @@ from bayesbandit.simulation.checkpoints import Arrays, Checkpoint
 from bayesbandit.simulation.devices import Devices
 from bayesbandit.simulation.loop import Plan, State
 from bayesbandit.simulation.progress import Progress
+from bayesbandit.simulation.watching import Watches
 
 _CALL_SECONDS = 0.15
 _GROWTH, _FIRST_GROWTH = 32, 1024  # the most that a call may outgrow the one that was timed
@@ -57,14 +58,17 @@ class Run:
         "diagnostics/<name>", and with a log "rows/<field>" by batch and row.
     """
 
-    def __init__(self, number: int, name: Any, policy: Policy, study: Study, plan: Plan) -> None:
-        self.number, self.name, self.policy, self.study, self.plan = (
-            number,
-            name,
-            policy,
-            study,
-            plan,
-        )
+    def __init__(
+        self,
+        number: int,
+        name: Any,
+        policy: Policy,
+        watches: Watches | None,
+        study: Study,
+        plan: Plan,
+    ) -> None:
+        self.number, self.name, self.policy, self.watches = number, name, policy, watches
+        self.study, self.plan = study, plan
         self.outputs: Arrays = {}
         self.checkpoint: Checkpoint | None = None
         self.marks = -(-study.marks // plan.batch)
@@ -81,6 +85,11 @@ class Run:
                 self._put(wanted, {name: values[rows] for name, values in outputs.items()})
                 self._finished[self._rows(wanted)] = True
 
+    @property
+    def finished_replicates(self) -> int:
+        """How many of its first replicates a checkpoint held."""
+        return int(np.append(self._finished, False).argmin())
+
     def blocks(self) -> list[range]:
         """The replicates still to play, in the groups that all devices play at once."""
         own, size = self.study.replicates, self.plan.lanes * self.study.devices.count
@@ -90,10 +99,10 @@ class Run:
     def program(self) -> str:
         """A digest of the traced code and the numbers of one replicate, to tell studies apart."""
         plan = Plan(1, 1, 1, 1, log=False, float64=True, tiny=False)
-        parts = self.policy, self.study.environment, self.study.space
+        parts = self.study.environment, (self.policy, self.study.space, self.watches)
 
-        def play(policy: Policy, environment: Environment, space: Space, i: Any, seed: Any) -> Any:
-            state = loop.begin(plan, loop.draw_instances(plan, i, environment, seed), policy, space)
+        def play(environment: Environment, others: Any, i: Any, seed: Any) -> Any:
+            state = loop.begin(plan, loop.draw_instances(plan, i, environment, seed), *others)
             return loop.advance(plan, state, i, i[None], i, i)
 
         with jax.enable_x64(True), lanes.TRACING:
@@ -109,7 +118,8 @@ class Run:
                 firsts, seed = devices.firsts(block.start, plan), threefry.key_words(study.seed)
                 instances = devices.call(loop.draw_instances, plan, firsts, study.environment, seed)
             with jax.enable_x64(plan.float64):
-                state = devices.call(loop.begin, plan, instances, self.policy, study.space)
+                players = self.policy, study.space, self.watches
+                state = devices.call(loop.begin, plan, instances, *players)
                 (state, step), saved = self._unpaused(block, state), time.perf_counter()
                 is_stopped = should_stop()
                 while step < self.steps and not is_stopped:

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from bayesbandit import checks
-from bayesbandit.analysis.anytime import StopRule, watched
+from bayesbandit.analysis import StopRule
 from bayesbandit.core import Belief, Environment, Policy, Problem
 from bayesbandit.inference import FitWarning
 from bayesbandit.models import Model, identity
-from bayesbandit.simulation import checkpoints, runner, sizing
+from bayesbandit.simulation import checkpoints, runner, sizing, watching
 from bayesbandit.simulation.devices import Devices, gathered, share, together
 from bayesbandit.simulation.precision import needs_float64
 from bayesbandit.simulation.result import Result
@@ -91,12 +91,11 @@ def simulate(
     problem = dataclasses.replace(environment.problem(), horizon=rounds, batch=batch)
     marks = _marks(record, rounds, batch)
     _check_memory(problem, len(named), replicates, marks.size, batch, log)
+    rule = None if stop is None else watching.fitted_rule(stop, problem)
 
     with jax.enable_x64(True):
         world = environment.prepare(replicates, rounds).as_arrays()
-        prepared = {
-            name: _prepared(name, watched(policy, stop), problem) for name, policy in named.items()
-        }
+        prepared = {name: _prepared(name, policy, problem) for name, policy in named.items()}
     checks.memory("The environment's buffers", 24.0 * world.stored, "Lower rounds or the delay.")
     own = share(replicates)
     study = runner.Study(
@@ -104,7 +103,7 @@ def simulate(
     )
     with jax.default_device(study.devices.first):
         workers = workers or sizing.count_workers(study.devices.count)
-        runs = _runs(prepared, study, problem, batch, workers, bool(log), precision)
+        runs = _runs(prepared, rule, study, problem, workers, bool(log), precision)
     settings: dict[str, Any] = {"seed": seed, "rounds": rounds, "replicates": replicates}
     settings |= {"batch": batch, "record": marks, "log": bool(log), "float64": runs[0].plan.float64}
     settings |= {"the policies' names": repr([*named]), "stop": stop, "environment": environment}
@@ -121,14 +120,14 @@ def simulate(
         for run in runs
     }
     _warn_of_poor_fits(outputs)
-    return Result(outputs, problem, marks, environment, stop, runs[0].plan)
+    return Result(outputs, problem, marks, environment, rule, runs[0].plan)
 
 
 def _runs(
     policies: dict[Hashable, Policy],
+    rule: StopRule | None,
     study: runner.Study,
     problem: Problem,
-    batch: int,
     workers: int,
     log: bool,
     precision: str,
@@ -154,10 +153,11 @@ def _runs(
         else:
             width = max(width, state)
         shape = sizing.Shape(
-            len(study.replicates), batch, problem.arms, width, stored, iterative[name]
+            len(study.replicates), problem.batch, problem.arms, width, stored, iterative[name]
         )
         plan = sizing.make_plan(shape, workers * study.devices.count, log, float64)
-        runs.append(runner.Run(number, name, policy, study, plan))
+        watches = None if rule is None else watching.watches(rule, policy, problem)
+        runs.append(runner.Run(number, name, policy, watches, study, plan))
     return runs
 
 
@@ -173,6 +173,17 @@ def _resume(runs: list[runner.Run], folder: Any, settings: dict[str, Any]) -> No
     checkpoint = checkpoints.Checkpoint(folder, settings, programs)
     for run in runs:
         run.resume(checkpoint)
+    if checkpoint.has_old_rule and any(run.blocks() for run in runs):
+        finished = min(run.finished_replicates for run in runs)
+        load = (
+            f"Its first {finished:,} replicates load with replicates={finished}. "
+            if finished
+            else ""
+        )
+        raise ValueError(
+            f"{checkpoint.folder} holds an unfinished study with the stopping rule of 0.1.0, whose "
+            f"results must not be mixed with this one's. {load}To play it again, give a new folder."
+        )
 
 
 def _warn_of_poor_fits(outputs: dict[Hashable, dict[str, np.ndarray]]) -> None:

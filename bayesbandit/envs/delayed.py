@@ -1,7 +1,6 @@
-"""Environments made from others: with late rewards, and with means that move."""
+"""An environment whose rewards come late."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,7 +11,6 @@ from jax import Array, lax
 
 from bayesbandit import checks, random
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows
-from bayesbandit.envs.stationary import Stationary, best_means
 
 _LONGEST_DELAY = 1_000_000
 
@@ -105,6 +103,18 @@ class Delayed(Environment):
     def expected_rewards(self) -> Array | None:
         return self.environment.expected_rewards()
 
+    def means_in(self, round: Array) -> Array | None:
+        return self.environment.means_in(round)
+
+    def without_delay(self) -> Environment:
+        return self.environment.without_delay()
+
+    def settled_rounds(self, played: Array) -> Array:
+        settled = self.environment.settled_rounds(played)
+        if not (self.random and self.delay):
+            return settled - self.delay
+        return jnp.where(self.waiting.valid, self.waiting.round, settled).min(initial=settled)
+
 
 def _dated(rows: Rows, context: Context) -> Rows:
     return (
@@ -112,72 +122,3 @@ def _dated(rows: Rows, context: Context) -> Rows:
         if rows.round is not None
         else rows._replace(round=jnp.full(rows.arm.shape, context.round))
     )
-
-
-class Drifting(Environment):
-    """`Bernoulli` or `Gaussian` arms whose means change. Regret is against the current best.
-
-    Parameters
-    ----------
-    to
-        The new means, by the number of rounds after which they hold.
-    gradual
-        Move in a straight line from each set of means to the next, and not all at once.
-
-    Examples
-    --------
-    >>> from bayesbandit.envs import Bernoulli
-    >>> swap = Drifting(Bernoulli([0.7, 0.3]), to={500: [0.3, 0.7]})
-    """
-
-    environment: Stationary
-    rounds: Any
-    stages: Any
-    """The means `[stages, K]` from each of `rounds` after the first."""
-    gradual: bool = eqx.field(static=True)
-    description: Problem | None = eqx.field(static=True, repr=False)
-
-    def __init__(self, environment: Any, to: Mapping[int, Any], *, gradual: bool = False) -> None:
-        if not isinstance(environment, Stationary):
-            raise TypeError(
-                "environment must be envs.Bernoulli or envs.Gaussian, but it is "
-                f"{checks.brief(environment)}."
-            )
-        if not isinstance(to, Mapping) or not to:
-            raise TypeError("to must be a dict of means by round, such as {500: [0.3, 0.7]}.")
-        stages = {0: environment} | {
-            checks.count("each round in to", round, most=10**9): environment.with_means(means)
-            for round, means in to.items()
-        }
-        if any(stage.means.ndim > 1 for round, stage in stages.items() if round):
-            raise ValueError("Each entry in to must have one mean for each arm.")
-        self.environment, self.gradual = environment, bool(gradual)
-        self.rounds = np.array(sorted(stages), np.int32)
-        self.stages = np.stack([stages[round].means for round in self.rounds[1:]])
-        ratio = max(stage.problem().signal_to_noise for stage in stages.values())
-        self.description = dataclasses.replace(environment.problem(), signal_to_noise=ratio)
-
-    def problem(self) -> Problem:
-        assert self.description is not None
-        return self.description
-
-    def prepare(self, replicates: int, rounds: int) -> Self:
-        return self.replace(
-            environment=self.environment.prepare(replicates, rounds), description=None
-        )
-
-    def reset(self, key: Array, replicate: Array) -> Self:
-        return self.replace(environment=self.environment.reset(key, replicate))
-
-    def step(
-        self, key: Array, context: Context, decision: Decision
-    ) -> tuple[Self, Rows, dict[str, Array]]:
-        stage = (self.rounds[1:] <= context.round).sum()
-        means = jnp.where(stage == 0, self.environment.means, self.stages[stage - 1])
-        if self.gradual:
-            following = jnp.minimum(stage + 1, len(self.stages))
-            start, end = self.rounds[stage], self.rounds[following]
-            share = (context.round - start) / jnp.maximum(end - start, 1)
-            means += jnp.where(end > start, share, 0) * (self.stages[following - 1] - means)
-        now = self.environment.replace(means=means, best=best_means(means, self.environment.space))
-        return self, *now.step(key, context, decision)[1:]
