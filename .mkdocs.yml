@@ -25,7 +25,7 @@ plugins:
             # Methods that only the package itself calls.
             filters:
               - "!^_"
-              - "!^(intervals|tally_intervals|log_intervals|weighted_intervals|leader|covers)$"
+              - "!^(for_rewards|for_log|check_bounds|evidence|question|is_exact|method)$"
               - "!^(binding|own_labels|with_arms|check_inference|takes_features|before_data)$"
               - "!^(predictive_as_prior|solve_with_cvxpy)$"
 nav:
@@ -47,6 +47,7 @@ nav:
       - Live experiments: experiments.md
       - Storage: storage.md
       - Analysing a log: analysis.md
+      - Stopping: stopping.md
   - Reference:
       - Methods and sources: methods.md
       - Limits: limits.md

@@ -5,6 +5,7 @@ A stretch is a run of rows that share their baselines. Shapes: R pieces, K arms.
 """
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit.estimators import before, total
+from bayesbandit import lanes
+from bayesbandit.estimators import total
 
 _STRETCH = 256
 _ARMS_FOR_A_ROW = 16  # beyond 4,096 arms stretches grow, so that a row's cost does not
@@ -97,7 +99,6 @@ class Cells(NamedTuple):
         The arms' probabilities `[R, K]`.
     steady
         Stand-ins for them that were fixed before the visitor was seen, for weights to rest on.
-        Under `Basis.CONTEXTS` they are 1 for the arms in the experiment, and `Earlier` scales them.
     """
 
     size: Any
@@ -106,6 +107,17 @@ class Cells(NamedTuple):
     pending: Any
     probs: Any
     steady: Any
+
+    def total(self, function: Callable[["Cells"], Any]) -> Any:
+        """The sum of `function` over the pieces, each of which it gets without the first axis."""
+        if self.size.size == 1:
+            return function(jax.tree.map(lambda values: values[0], self))
+        pieces = jax.tree.map(lambda values: lanes.Lanes(jnp.moveaxis(values, 0, -1)), self)
+        return jax.tree.map(
+            lambda each: lanes.spread(each, self.size.size).data.sum(axis=-1),
+            lanes.vmap(function)(pieces),
+            is_leaf=lanes.is_lanes,
+        )
 
 
 class Earlier(NamedTuple):
@@ -117,8 +129,6 @@ class Earlier(NamedTuple):
         The arms' totals `[K]` before the present stretch, and in it.
     rows, changes
         The sums of the cells' `size` and `changes`.
-    inverses
-        Sums `[2, K]` of 1 / p and 1 / p^2, in which later rows weigh more.
     """
 
     level: Any
@@ -127,12 +137,11 @@ class Earlier(NamedTuple):
     open: Totals
     rows: Any
     changes: Any
-    inverses: Any
 
     @classmethod
     def empty(cls, arms: int) -> "Earlier":
         zero, totals = np.zeros(()), Totals.empty(arms)
-        return cls(zero, np.zeros(arms), totals, totals, zero, zero, np.zeros((2, arms)))
+        return cls(zero, np.zeros(arms), totals, totals, zero, zero)
 
     @property
     def baselines(self) -> Array:
@@ -141,18 +150,6 @@ class Earlier(NamedTuple):
     @property
     def totals(self) -> Totals:
         return self.closed.merged(self.open)
-
-    def lagged(self, cells: Cells) -> tuple[Self, Cells]:
-        """Give single rows steady probabilities, from earlier rows: E[1 / p] / E[1 / p^2].
-
-        That is near the least p, so few rows weigh much.
-        """
-        recency = cells.size * (self.rows + before(cells.size) + 1) ** 3
-        inverse = quotient(1, cells.probs)
-        terms = recency[:, None, None] * jnp.stack([inverse, inverse**2], axis=1)
-        sums = self.inverses + jnp.cumsum(jnp.roll(terms, 1, axis=0).at[0].set(0), axis=0)
-        steady = cells.steady * quotient(sums[:, 0], sums[:, 1])
-        return self._replace(inverses=sums[-1] + terms[-1]), cells._replace(steady=steady)
 
     def add(self, cells: Cells, closes: Array) -> Self:
         """Take in cells, and renew the baselines if they end the stretch."""

@@ -9,8 +9,9 @@ import pandas as pd
 from bayesbandit import checks
 from bayesbandit.analysis import log as logs
 from bayesbandit.analysis.cells import Basis
-from bayesbandit.analysis.design import ABSENT_AFTER, mismatched
-from bayesbandit.analysis.walking import Chances, Pulls
+from bayesbandit.analysis.design import mismatched
+from bayesbandit.analysis.steady import Lagged, carried
+from bayesbandit.analysis.walking import Pulls
 
 METHODS = {
     Basis.CHANCES: "concurrent",
@@ -51,7 +52,17 @@ def design(log: logs.Log, constant_rates: bool = False) -> Design | None:
         if cells * _ROWS_IN_A_CELL <= size:
             return Design(_by_batch(log), joined)
     rows = np.arange(size)
-    return Design(Pulls(arms, Basis.PROPENSITY, log.arm, log.reward, rows, _carried(log)), joined)
+    return Design(
+        Pulls(
+            arms,
+            Basis.PROPENSITY,
+            log.arm,
+            log.reward,
+            rows,
+            carried(log.arm, arms, log.propensity),
+        ),
+        joined,
+    )
 
 
 def warn_of_mismatch(log: logs.Log, wrong: np.ndarray, stacklevel: int) -> None:
@@ -94,31 +105,5 @@ def _by_vector(log: logs.Log, probs: np.ndarray) -> Pulls:
         group = np.r_[0, (probs[1:] != probs[:-1]).any(axis=1).cumsum()]
         return Pulls(arms, Basis.CHANCES, log.arm, log.reward, group, lambda at: (probs[at],) * 2)
     last = rows[-1] - (probs[::-1] > 0).argmax(axis=0)
-
-    def chances(at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return probs[at], at[:, None] <= last
-
+    chances = Lagged(lambda at: (probs[at], at[:, None] <= last))
     return Pulls(arms, Basis.CONTEXTS, log.arm, log.reward, rows, chances)
-
-
-def _carried(log: logs.Log) -> Chances:
-    """Each arm's latest propensity stands for its probability, until it is long overdue."""
-    arms, size = len(log.labels), log.arm.size
-    keys = np.sort(log.arm * size + np.arange(size))
-    # Row -1 stands for an arm that has not been pulled.
-    propensity = np.r_[log.propensity, 0]
-    absent_from = np.r_[np.arange(size) + ABSENT_AFTER / log.propensity, 0]
-
-    def chances(at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        first_keys = np.arange(arms) * size
-        found = keys.searchsorted(first_keys + at[0]) - 1
-        latest = np.full((at.size, arms), -1)
-        latest[0] = np.where(found >= 0, np.maximum(keys[found] - first_keys, -1), -1)
-        latest[np.arange(1, at.size), log.arm[at[:-1]]] = at[:-1]
-        latest = np.maximum.accumulate(latest, axis=0)
-        steady = np.where(at[:, None] <= absent_from[latest], propensity[latest], 0)
-        probs = steady.copy()
-        probs[np.arange(at.size), log.arm[at]] = log.propensity[at]
-        return probs, steady
-
-    return chances

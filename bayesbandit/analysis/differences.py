@@ -21,7 +21,6 @@ from bayesbandit.analysis.spread import Quadratic, spread
 from bayesbandit.analysis.stopping import CONSTANT_RATES, StopRule
 from bayesbandit.analysis.walking import Pulls
 from bayesbandit.core import Component
-from bayesbandit.estimators import total
 
 COLUMNS = ["estimate", "se", "lower", "upper", "lift", "lift_lower", "lift_upper", "method"]
 _MOST_APART = 0.05  # the share of a pair's later rows in which one arm may have had no chance
@@ -85,17 +84,22 @@ class _Comparison(Component):
         self.sums = _Pairs._make([*np.zeros((4, arms)), side, side])
 
     def add(self, cells: Cells, closes: Array) -> Self:
-        earlier = self.earlier
-        if self.basis is Basis.CONTEXTS:
-            earlier, cells = earlier.lagged(cells)
-        columns = cells.seen, cells.probs, cells.steady, earlier.baselines, earlier.closed.count > 0
-        of_control = jax.tree.map(lambda values: values[..., self.control, None], columns)
-        size, h = cells.size[:, None], jnp.sqrt(pair_weight(cells.steady, of_control[2]))
-        together = total(size * (h > 0))
-        if self.basis is not Basis.BATCHES:  # an arm's first rewards only set its baseline
-            h = jnp.where(columns[4] & of_control[4], h, 0)
+        added = cells.total(self._terms)
+        since = jnp.where(self.sums.together > 0, added.since, added.together)
+        sums = jax.tree.map(jnp.add, self.sums, added._replace(since=since))
+        return self.replace(earlier=self.earlier.add(cells, closes), sums=sums)
 
-        def side(seen: Any, probs: Array, _: Array, baseline: Array, has_history: Array) -> _Side:
+    def _terms(self, cells: Cells) -> _Pairs:
+        """One piece's part of the sums."""
+        baselines, has_history = self.earlier.baselines, self.earlier.closed.count > 0
+        columns = cells.seen, cells.probs, baselines, has_history
+        of_control = jax.tree.map(lambda values: values[self.control], columns)
+        size, h = cells.size, jnp.sqrt(pair_weight(cells.steady, cells.steady[self.control]))
+        together = size * (h > 0)
+        if self.basis is not Basis.BATCHES:  # an arm's first rewards only set its baseline
+            h = jnp.where(has_history & has_history[self.control], h, 0)
+
+        def side(seen: Any, probs: Array, baseline: Array, has_history: Array) -> _Side:
             pulls, errors = seen.count, seen.about(baseline)
             ratio = quotient(h, probs)
             drift = size * h * ratio * (1 - probs)
@@ -114,12 +118,8 @@ class _Comparison(Component):
                 ratio**2 * errors,
             )
 
-        hidden = jnp.where((cells.probs > 0) & (of_control[1] > 0), 0, size * h)
-        since = jnp.where(self.sums.together > 0, total(size), together)
-        sides = jax.tree.map(total, (side(*columns), side(*of_control)))
-        added = _Pairs(total(size * h), total(hidden), together, since, *sides)
-        sums = jax.tree.map(jnp.add, self.sums, added)
-        return self.replace(earlier=earlier.add(cells, closes), sums=sums)
+        hidden = jnp.where((cells.probs > 0) & (cells.probs[self.control] > 0), 0, size * h)
+        return _Pairs(size * h, hidden, together, size, side(*columns), side(*of_control))
 
 
 def differences(
@@ -163,13 +163,9 @@ def _weighted(pulls: Pulls, control: int, kind: str, decay: float) -> Pulls:
         return pulls
     probs, steady = chances(np.arange(pulls.arm.size))
     squared: Any = 1 / (1 / steady + 1 / steady[:, [control]])
-    if pulls.basis is Basis.CONTEXTS:  # from when both have joined
-        has_joined = np.logical_or.accumulate(probs > 0)
-        squared *= has_joined & has_joined[:, [control]]
     squared = np.sign(squared) if kind == "equal" else weighting.two_point(squared, decay) ** 2
     squared[:, control] = np.inf
-    basis = Basis.PROPENSITY if pulls.basis.has_contexts else pulls.basis
-    return pulls._replace(basis=basis, chances=lambda at: (probs[at], squared[at]))
+    return pulls._replace(chances=lambda at: (probs[at], squared[at]))
 
 
 def _one_look(pulls: Pulls, rule: StopRule, control: int) -> tuple[pd.DataFrame, np.ndarray]:
@@ -249,17 +245,14 @@ def _anytime(
     depth = np.maximum(question.depths[control], question.depths)[None]
     own_depth = depth + np.log(2 / verdict.LIFTS)
 
-    def leads(rule: StopRule, sign: int) -> Any:
-        """The control's least leads and means, and estimates, for rewards of this sign."""
-        rule = rule.replace(bounds=rule.bounds and tuple(sorted(sign * end for end in rule.bounds)))
-        start = rule.evidence(pulls.arms, [control], pulls.basis)
-        evidence = walking.walk(start, pulls._replace(reward=sign * pulls.reward))
-        with jax.enable_x64(True):
-            return np.array(_control_leads(evidence, depth, own_depth))[:, 0]
-
-    (lead, least_base, gap, base), (lower, most_base, *_) = leads(rule, 1), leads(rule, -1)
-    if rule.bounds and pulls.basis.has_contexts:  # the bounds' sums lean to the safe side
-        gap, base = leads(rule.replace(bounds=None), 1)[2:]
+    start = rule.evidence(pulls.arms, [control], pulls.basis)
+    plain = None
+    if rule.bounds and pulls.basis is Basis.PROPENSITY:  # the bounds' sums have no baselines
+        plain = rule.replace(bounds=None).evidence(pulls.arms, [control], pulls.basis)
+    both = _BothWays(start, start.replace(low=-(start.low + start.width)), plain)
+    with jax.enable_x64(True):
+        found = _control_leads(walking.walk(both, pulls), depth, own_depth)
+    lead, lower, least_base, most_base, gap, base = np.array(found)[:, 0]
     upper, method = -lead, f"anytime, {rule.method(pulls.basis, False)}"
     if rule.bounds:
         lower, upper = (
@@ -271,14 +264,31 @@ def _anytime(
     return table, ~np.isnan(gap) | (np.bincount(pulls.arm, minlength=pulls.arms) == 0)
 
 
+class _BothWays(NamedTuple):
+    """The control's evidence on the rewards and on their negatives, which bound either side."""
+
+    rewards: Evidence
+    negatives: Evidence
+    plain: Evidence | None
+
+    def add(self, cells: Cells, closes: Array) -> "_BothWays":
+        negated = cells._replace(seen=cells.seen._replace(mean=-cells.seen.mean))
+        plain = None if self.plain is None else self.plain.add(cells, closes)
+        return _BothWays(
+            self.rewards.add(cells, closes), self.negatives.add(negated, closes), plain
+        )
+
+
 @lanes.jit
-def _control_leads(evidence: Evidence, depth: Array, own_depth: Array) -> tuple[Array, ...]:
-    sums = evidence.sums
+def _control_leads(both: _BothWays, depth: Array, own_depth: Array) -> tuple[Array, ...]:
+    """Least leads and least means of the control, each both ways; then estimates of the two."""
+    ways = both.rewards, both.negatives
+    leads = [way.width * way.sums.gain / way.sums.weight for way in both if way]
+    means = [way.low + way.width * way.sums.own / way.sums.weight for way in both if way]
     return (
-        evidence.least_leads(depth),
-        evidence.least_own_means(own_depth),
-        evidence.width * sums.gain / sums.weight,
-        evidence.low + evidence.width * sums.own / sums.weight,
+        *(way.least_leads(depth) for way in ways),
+        *(way.least_own_means(own_depth) for way in ways),
+        *(each[2] if both.plain else (each[0] - each[1]) / 2 for each in (leads, means)),
     )
 
 

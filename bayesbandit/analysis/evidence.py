@@ -111,13 +111,11 @@ class Evidence(Component):
         """Take in some pieces of a stretch, and whether they end it."""
         count, mean, squares = cells.seen
         seen = Totals(count, (mean - self.low) / self.width, squares / self.width**2)
-        earlier, cells = self.earlier, cells._replace(seen=seen)
-        if self.basis is Basis.CONTEXTS:
-            earlier, cells = earlier.lagged(cells)
-        sums = jax.tree.map(lambda old, new: old + total(new), self.open, self._terms(cells))
+        cells = cells._replace(seen=seen)
+        sums = jax.tree.map(jnp.add, self.open, cells.total(self._terms))
         mixing = cells.probs.sum(axis=1) ** 2 - (cells.probs**2).sum(axis=1)
         return self.replace(
-            earlier=earlier.add(cells, closes),
+            earlier=self.earlier.add(cells, closes),
             closed=chosen(closes, jax.tree.map(jnp.add, self.closed, sums), self.closed),
             open=chosen(closes, jax.tree.map(jnp.zeros_like, sums), sums),
             overlap=self.overlap + total(cells.size * mixing),
@@ -172,12 +170,12 @@ class Evidence(Component):
         )
 
     def _terms(self, cells: Cells) -> Sums:
-        """Each piece's part `[R, C, K]` of the sums."""
+        """One piece's part `[C, K]` of the sums."""
 
         def sides(values: Any) -> tuple[Any, Any]:
             return (
-                jax.tree.map(lambda v: v[..., self.focus, None], values),
-                jax.tree.map(lambda v: v[..., None, :], values),
+                jax.tree.map(lambda v: v[self.focus, None], values),
+                jax.tree.map(lambda v: v[None], values),
             )
 
         (own, rival), (own_prob, rival_prob) = sides(cells.seen), sides(cells.probs)
@@ -207,7 +205,7 @@ class Evidence(Component):
         own_squares, rival_squares = own_ratio**2 * own_spread, rival_ratio**2 * rival_spread
         own_gain = own_ratio * own.count * (own.mean - own_centre)
         rival_gain = rival_ratio * rival.count * (rival.mean - rival_centre)
-        weight *= cells.size[:, None, None]
+        weight *= cells.size
         sums = Sums(
             weight,
             weight * (own_centre - rival_centre) + own_gain - rival_gain,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-_FEW_EVENTS = 30
+_BORROWED_EVENTS = 300
 _ROWS_TO_SHOW_TWO_VALUES = 10
 
 
@@ -121,7 +121,7 @@ def _events(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For the positive events: each arm's sum of squares over their sum, and its mean of them.
 
-    An arm with few events borrows the others' size.
+    An arm that has missed the largest events looks both poor and quiet, so it borrows from all.
     """
     events = np.maximum(events, 0)
     number, first, second = (
@@ -129,4 +129,5 @@ def _events(
     )
     size = second / np.where(first > 0, first, 1)
     pooled = second.sum() / first.sum() if first.any() else 0
-    return np.maximum(size, pooled * (number < _FEW_EVENTS)), first / np.maximum(count, 1)
+    shared = size + (pooled - size) * _BORROWED_EVENTS / (number + _BORROWED_EVENTS)
+    return np.maximum(size, shared), first / np.maximum(count, 1)

@@ -23,10 +23,9 @@ def lagged(probs: np.ndarray) -> np.ndarray:
 
     These cannot depend on the row's own context (after Zhan et al., 2021).
     """
-    sums = np.cumsum(1 / np.maximum(probs, 1e-9), axis=0)
     last = np.arange(len(probs) - 1)
-    width = last // 4 + 1
-    window = sums[last] - np.where((last >= width)[:, None], sums[last - width], 0)
-    return np.r_[
-        np.full((1, probs.shape[1]), probs.shape[1] ** -0.5), np.sqrt(width[:, None] / window)
-    ]
+    width, weights = last // 4 + 1, np.full(probs.shape, probs.shape[1] ** -0.5, order="F")
+    for arm, column in enumerate(probs.T):  # one at a time, to stay in the cache
+        sums = np.r_[0, np.cumsum(1 / np.maximum(column, 1e-9))]
+        weights[1:, arm] = np.sqrt(width / (sums[1:-1] - sums[last + 1 - width]))
+    return weights

@@ -9,6 +9,7 @@ import numpy as np
 from bayesbandit.analysis import StopRule
 from bayesbandit.analysis.cells import Basis
 from bayesbandit.analysis.evidence import Evidence
+from bayesbandit.analysis.steady import Inverses, Lagged
 from bayesbandit.analysis.walking import Pulls, walk
 from bayesbandit.experiment.ledger import PENDING, Ledger
 
@@ -22,6 +23,7 @@ class Progress(NamedTuple):
     evidence: Evidence
     pending: np.ndarray
     last_reward: float = np.nan
+    inverses: Inverses | None = None
 
 
 class Survey:
@@ -105,9 +107,13 @@ class _Reader:
         if not len(rows):
             return state._replace(rows=end)
         pulls = _pulls(ledger, rows, evidence, self._choices)
+        lagged = None
+        if pulls.chances and pulls.basis is Basis.CONTEXTS:
+            pulls = pulls._replace(chances=(lagged := Lagged(pulls.chances, state.inverses)))
         pending = np.bincount(pulls.arm[rows["rewarded"] == PENDING], minlength=pulls.arms)
         evidence = walk(evidence, pulls, int(evidence.earlier.rows), state.last_reward)
-        return Progress(end, evidence, state.pending + pending, pulls.reward[-1])
+        inverses = lagged.inverses if lagged else None
+        return Progress(end, evidence, state.pending + pending, pulls.reward[-1], inverses)
 
 
 def _thinned(states: list[Progress]) -> list[Progress]:

@@ -176,8 +176,8 @@ def _outlook(
 def _shares(ledger: Ledger, standing: Standing, progress: Progress) -> np.ndarray:
     """The arms' shares `[K]` of the next visitors, as far as they count as evidence."""
     earlier, basis = progress.evidence.earlier, progress.evidence.basis
-    if basis is Basis.CONTEXTS:
-        return earlier.inverses[0] / np.maximum(earlier.inverses[1], 1e-300)
+    if progress.inverses is not None:
+        return progress.inverses.steady
     if basis is Basis.CHANCES and ledger.setup.features is None:
         return standing.deployment.probs(standing.state, ledger.active[None], None)[0]
     counts = (earlier.closed.count + earlier.open.count) * ledger.active
