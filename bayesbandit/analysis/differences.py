@@ -260,7 +260,8 @@ def _anytime(
         )
     gap = (-gap).clip(lower, upper)
     columns = {"estimate": gap, "se": np.nan, "lower": lower, "upper": upper}
-    table = _with_lifts(columns, base, least_base, -most_base).assign(method=method)
+    is_never_negative = (rule.bounds[0] if rule.bounds else pulls.reward.min()) >= 0
+    table = _with_lifts(columns, base, least_base, -most_base, is_never_negative).assign(method=method)
     return table, ~np.isnan(gap) | (np.bincount(pulls.arm, minlength=pulls.arms) == 0)
 
 
@@ -310,12 +311,18 @@ def _apart(means: pd.DataFrame, control: int) -> pd.DataFrame:
     return table.assign(method=methods + f", {CONSTANT_RATES}")
 
 
-def _with_lifts(columns: dict[str, Any], base: Any, least: Any, most: Any) -> pd.DataFrame:
+def _with_lifts(
+    columns: dict[str, Any], base: Any, least: Any, most: Any, is_never_negative: bool = False
+) -> pd.DataFrame:
     """Add the differences over the control's mean, which lies from `least` to `most`."""
     lower, upper = columns["lower"], columns["upper"]
+    is_positive, floor = least > 0, -np.inf
+    if is_never_negative:
+        is_positive, least, floor = base > 0, np.maximum(least, 0), -1.0
     lifts = {
         "lift": columns["estimate"] / np.clip(base, least, most),
         "lift_lower": lower / np.where(lower < 0, least, most),
         "lift_upper": upper / np.where(upper < 0, most, least),
     }
-    return pd.DataFrame(columns | {k: np.where(least > 0, v, np.nan) for k, v in lifts.items()})
+    shown = {name: np.where(is_positive, v.clip(floor), np.nan) for name, v in lifts.items()}
+    return pd.DataFrame(columns | shown)

@@ -164,7 +164,7 @@ def _outlook(
     if now > _STARVED * even and shares[active].min() < 0.5 / active.sum():
         sentences.append(
             f"The policy is starving the rivals: an even split would take about "
-            f"{_rounded(even):,.0f}. TopTwoThompson keeps testing them."
+            f"{_rounded(even):,.0f}."
         )
     if even > _TIED * seen:
         sentences.append(
