@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -59,36 +58,6 @@ class Revenue(bb.Environment):
         return self, rows._replace(reward=rows.reward * basket), metrics
 
 
-class Segments(bb.Environment):
-    """Two equal segments, which the features show. `effects[K, 2]` add to the arms' means."""
-
-    world: bb.Environment
-    effects: Any
-    binary: bool = eqx.field(static=True)
-
-    def problem(self):
-        problem = self.world.problem()
-        return bb.Problem(problem.labels, problem.space, problem.rewards, 10, (2,), False)
-
-    def prepare(self, replicates, rounds):
-        return self.replace(world=self.world.prepare(replicates, rounds))
-
-    def reset(self, key, replicate):
-        return self.replace(world=self.world.reset(key, replicate))
-
-    def features(self, key, round):
-        first = random.uniform(key) < 0.5
-        return jnp.broadcast_to(jnp.array([first, ~first], float), self.effects.shape)
-
-    def step(self, key, context, decision):
-        means = self.world.means_in(context.round) + (self.effects * context.x).sum(axis=1)
-        mean = means[decision.arm]
-        noisy = mean + 200 * random.normal(key, mean.shape)
-        reward = (random.uniform(key, mean.shape) < mean) * 1.0 if self.binary else noisy
-        rows = bb.Rows.answering(context, decision, reward)
-        return self, rows, bb.envs.regret_metrics(means, decision.arm)
-
-
 class BySegment(bb.Policy):
     """Fixed shares `[2, K]` for each segment, or for all visitors if there are no features."""
 
@@ -143,7 +112,8 @@ def coverage(runs, truth=0.0, lift=0.0, **options):
 
 def wrong_winners(policy, environment, rounds, batch, runs, seed=0):
     size = {"rounds": rounds, "batch": batch, "replicates": runs, "progress": False}
-    return bb.simulate(policy, environment, **size, seed=seed, stop=bb.StopRule()).stopping().wrong
+    result = bb.simulate(policy, environment, **size, seed=seed, stop=bb.StopRule())
+    return result.stopping().wrong.item()
 
 
 def asos_paths(data):

@@ -261,7 +261,9 @@ def _anytime(
     gap = (-gap).clip(lower, upper)
     columns = {"estimate": gap, "se": np.nan, "lower": lower, "upper": upper}
     is_never_negative = (rule.bounds[0] if rule.bounds else pulls.reward.min()) >= 0
-    table = _with_lifts(columns, base, least_base, -most_base, is_never_negative).assign(method=method)
+    table = _with_lifts(columns, base, least_base, -most_base, is_never_negative).assign(
+        method=method
+    )
     return table, ~np.isnan(gap) | (np.bincount(pulls.arm, minlength=pulls.arms) == 0)
 
 

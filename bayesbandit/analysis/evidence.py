@@ -195,7 +195,7 @@ class Evidence(Component):
             first = 0.5 if self.bounded else own.merged(rival).mean
             baseline = jnp.where(history.sum() > 0, baseline, first)
         else:
-            weight = jnp.where(history.sum() > 0, weight, 0)
+            weight = jnp.where(self.earlier.rows > 0, weight, 0)  # the first row has no baseline
         own_centre, rival_centre = self._centres(baseline, weight, own_prob, rival_prob)
 
         own_ratio, rival_ratio = quotient(weight, own_prob), quotient(weight, rival_prob)

@@ -78,8 +78,9 @@ class Spread(NamedTuple):
 def spread(arm: np.ndarray, reward: np.ndarray, arms: int) -> Spread:
     count, usual = np.bincount(arm, minlength=arms), usual_value(reward)
     if (limits := two_values(reward)) is not None:
-        variance = Quadratic(*np.outer([0, limits[1] - limits[0], -1], np.ones(arms)))
-        return Spread(limits[0], np.full(arms, np.inf), limits, variance, variance)
+        origin = float(reward[0]) if usual is None else usual
+        variance = Quadratic(*np.outer([0, sum(limits) - 2 * origin, -1], np.ones(arms)))
+        return Spread(origin, np.full(arms, np.inf), limits, variance, variance)
     if usual is None:
         origin = float(reward[0])
         means = np.bincount(arm, reward - origin, arms) / np.maximum(count, 1)

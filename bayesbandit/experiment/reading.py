@@ -14,6 +14,7 @@ from bayesbandit.analysis.walking import Pulls, walk
 from bayesbandit.experiment.ledger import PENDING, Ledger
 
 _MOST_READERS = 32
+_NEAREST_STATE = 128  # rows from the end
 
 
 class Progress(NamedTuple):
@@ -75,7 +76,9 @@ class Readers:
         """
         arms, choices = len(ledger.setup.labels), self.survey.has_choices
         key = arms, rule.bounds, rule.scale, basis, focus, choices, whole
-        reader = self._readers.pop(key, None) or _Reader(rule.evidence(arms, focus, basis), choices)
+        reader = self._readers.pop(key, None) or _Reader(
+            rule.evidence(arms, focus, basis), choices, whole
+        )
         self._readers[key] = reader
         if len(self._readers) > _MOST_READERS:
             self._readers.popitem(last=False)
@@ -85,18 +88,20 @@ class Readers:
 class _Reader:
     """It keeps a few earlier states, to go back to when a late reward comes."""
 
-    def __init__(self, start: Evidence, choices: bool) -> None:
+    def __init__(self, start: Evidence, choices: bool, has_pending: bool) -> None:
         self._states = [Progress(0, start, np.zeros(start.earlier.offsets.size))]
-        self._choices, self._edits = choices, 0
+        self._choices, self._has_pending, self._edits = choices, has_pending, 0
 
     def read(self, ledger: Ledger, end: int) -> Progress:
         first, edits = ledger.first_edited(self._edits), len(ledger.edits)
         states = [state for state in self._states if state.rows <= first]
-        # A batch is compared as a whole, so no state is kept inside one that may yet grow.
-        is_by_batch = states[0].evidence.basis is Basis.BATCHES
-        whole = _batch_start(ledger, end - 1) if is_by_batch and self._choices and end else end
-        if whole > states[-1].rows:
-            states.append(self._continued(states[-1], ledger, whole))
+        # Late rewards are mostly recent, so states are left closer together near the end.
+        steps = _NEAREST_STATE << np.arange(40 if self._has_pending else 0)[::-1]
+        for stop in [*(end - steps[end - steps > states[-1].rows]).tolist(), end]:
+            if states[0].evidence.basis is Basis.BATCHES and self._choices and stop:
+                stop = _batch_start(ledger, stop - 1)  # a batch is compared as a whole
+            if stop > states[-1].rows:
+                states.append(self._continued(states[-1], ledger, stop))
         self._states, self._edits = _thinned(states), edits
         return self._continued(states[-1], ledger, end)
 

@@ -1,14 +1,17 @@
 import io
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import bayesbandit as bb
 from bayesbandit.analysis import anytime, weights
-from bayesbandit.beliefs import Tally
+from bayesbandit.analysis.cells import Totals
 from tests import coverage
 from tests.test_estimators import by_the_formula
 
@@ -38,22 +41,15 @@ def contextual(seed, size=2000):
 
 
 @pytest.mark.parametrize("kind", ["constant", "two-point", "equal"])
-def test_means_and_contrasts_equal_the_formulas(kind):
+def test_means_equal_the_formulas(kind):
     log = drifting()
     probs = log.filter(like="p_").to_numpy()
     h = {"constant": np.sqrt(probs), "two-point": weights.two_point(probs, 0.7), "equal": probs**0}[
         kind
     ]
     mean, errors = by_the_formula(log.arm.to_numpy(), log.reward.to_numpy(), probs, h)
-    table, differences = bb.estimate(log, weights=kind), bb.estimate(log, weights=kind, control=1)
+    table = bb.estimate(log, weights=kind)
     np.testing.assert_allclose(table[["estimate", "se"]].T, [mean, np.linalg.norm(errors, axis=0)])
-    expected = [mean[[0, 2]] - mean[1], np.linalg.norm(errors[:, [0, 2]] - errors[:, [1]], axis=0)]
-    np.testing.assert_allclose(differences[["estimate", "se"]].T, expected)
-    assert (
-        ((differences.upper - differences.lower) / (3.92 * differences.se))
-        .between(0.99, 1.25)
-        .all()
-    )
     assert table.n.tolist() == np.bincount(log.arm).tolist()
     assert (table.method == f"AIPW, {kind} weights").all()
 
@@ -126,9 +122,8 @@ def test_bernoulli_mixture(wins, count, float64):
         mixture = special.betaln(wins + 0.5, count - wins + 0.5) - special.betaln(0.5, 0.5)
         return mixture - special.xlogy(wins, p) - special.xlog1py(count - wins, -p) + np.log(0.05)
 
-    found = np.ravel(
-        bb.StopRule().intervals(Tally(jnp.array([count * 1.0]), jnp.array([wins * 1.0])))
-    )
+    totals = Totals(jnp.array([count * 1.0]), jnp.array([wins / count]), None)
+    found = np.ravel(anytime.bounded_means(totals, 0.05))
     low = optimize.brentq(excess, 1e-12, wins / count) if wins else 0
     np.testing.assert_allclose(
         found, [low, optimize.brentq(excess, wins / count, 1 - 1e-12)], atol=1e-6
@@ -138,11 +133,7 @@ def test_bernoulli_mixture(wins, count, float64):
 @pytest.mark.parametrize("binary", [True, False])
 def test_anytime_intervals_rarely_ever_miss(binary):
     means = np.array([0.02, 0.5, 0.52])
-    world, rule = (
-        (bb.envs.Bernoulli(means), bb.StopRule())
-        if binary
-        else (bb.envs.Gaussian(means), bb.StopRule(scale=1))
-    )
+    world = bb.envs.Bernoulli(means) if binary else bb.envs.Gaussian(means)
     model = bb.models.BetaBernoulli() if binary else bb.models.NormalNormal()
 
     class Missing(bb.Thompson):
@@ -153,7 +144,12 @@ def test_anytime_intervals_rarely_ever_miss(binary):
 
         def update(self, key, rows):
             updated = super().update(key, rows)
-            lower, upper = rule.intervals(updated.belief.tally)
+            totals = Totals(updated.belief.tally.count, updated.belief.tally.mean, jnp.zeros(3))
+            lower, upper = (
+                anytime.bounded_means(totals, 0.05 / 3)
+                if binary
+                else anytime.unbounded_means(totals, 0.05 / 3, 1.0, 0.0)
+            )
             return updated.replace(missed=self.missed | ((lower > means) | (upper < means)).any())
 
         def diagnostics(self):
@@ -181,47 +177,21 @@ def test_weighted_bounds_rarely_ever_miss():
     assert np.mean(missed) <= 0.05
 
 
-def test_stopping_rules_in_a_simulation():
-    def stopping(means, rule):
-        result = bb.simulate(
-            bb.Uniform(),
-            bb.envs.Bernoulli(means),
-            rounds=2000,
-            replicates=300,
-            batch=50,
-            seed=0,
-            stop=rule,
-            log=True,
-        )
-        return result, result.stopping().iloc[0]
-
-    result, apart = stopping([0.3, 0.5], bb.StopRule())
-    assert (apart.power > 0.95, apart.wrong) == (True, 0)
-    log, first = result.log(replicate=7), int(result.diagnostics.stop_round[0, 7])
-    assert [bb.StopRule().winner(log[:end]) for end in (first - 50, first)] == [None, 1]
-    tied = stopping([0.5, 0.5], bb.StopRule())[1]
-    assert (tied.power, tied.median_round) == (0, np.inf)
-    assert tied.wrong <= 0.05
-    assert stopping([0.5, 0.5], bb.StopRule(margin=0.2))[1].power > 0.95
-
-
 def test_logs_that_lack_something():
     world = bb.envs.Gaussian([0, 0.5])
     policies = {"UCB": bb.UCB(), "TS": bb.Thompson(bb.models.NormalNormal())}
     result = bb.simulate(policies, world, rounds=500, replicates=1, seed=0, log=True)
-    with pytest.warns(bb.AnalysisWarning, match="give bounds= or scale="):
-        assert bb.estimate(result.log("UCB")).lower.isna().all()
+    assert (bb.estimate(result.log("UCB")).method == "anytime, asymptotic").all()
     assert (bb.estimate(result.log("UCB"), scale=1).method == "anytime").all()
     with pytest.raises(ValueError, match="WithPropensities"):
         bb.estimate(result.log("TS"))
-    with pytest.raises(ValueError, match="need bounds="):
-        bb.estimate(result.log("TS"), anytime=True)
     table = bb.estimate(result.log("TS"), anytime=True, scale=1)
     difference = bb.estimate(result.log("TS"), anytime=True, scale=1, control=0).iloc[0]
     assert (difference.lower, difference.upper) == (
         table.lower[1] - table.upper[0],
         table.upper[1] - table.lower[0],
     )
+    assert difference.method == "anytime, assumes constant rates"
 
 
 def test_an_arm_that_was_never_pulled():
@@ -300,7 +270,10 @@ def test_pulls_that_contradict_the_propensities(log):
         row = bb.estimate(log).loc["C"]
     assert "contradict their propensities" in str(caught[0].message)
     assert np.isnan(row.lower) or (row.method == "anytime" and row.lower < 0.3 < row.upper)
-    assert bb.StopRule().winner(log) is None
+    with warnings.catch_warnings(action="ignore", category=bb.AnalysisWarning):
+        assert bb.StopRule().winner(log) is None
+        row = bb.estimate(log, control="A").loc["C"]
+    assert np.isnan(row.lower) or row.lower < 0 < row.upper
 
 
 def test_a_saved_log_still_shows_that_it_has_no_context():
@@ -309,17 +282,57 @@ def test_a_saved_log_still_shows_that_it_has_no_context():
     pd.testing.assert_frame_equal(bb.estimate(saved), bb.estimate(log))
 
 
-def test_rare_revenue_is_covered():
+@pytest.mark.parametrize(
+    ("events", "mean"),
+    [
+        (lambda rng: rng.lognormal(size=1000), np.exp(0.5)),
+        (lambda rng: -20, -20),
+        (lambda rng: -rng.lognormal(size=1000), -np.exp(0.5)),
+        (lambda rng: rng.choice([-20, 30], 1000), 5),
+    ],
+    ids=["sales", "fines", "refunds", "both"],
+)
+def test_rare_events_are_covered(events, mean):
     rng, covered = np.random.default_rng(0), []
     for _ in range(300):
-        log = make_log(
-            np.full((1000, 2), 0.5),
-            lambda arm: (rng.random(1000) < 0.01) * rng.lognormal(size=1000),
-            rng,
-        )
-        table = bb.estimate(log)
-        covered += table.eval("lower < 0.016487 < upper").tolist()
+        reward = (rng.random(1000) < 0.01) * events(rng)
+        table = bb.estimate(make_log(np.full((1000, 2), 0.5), lambda arm, r=reward: r, rng))
+        covered += table.eval(f"lower < {0.01 * mean} < upper").tolist()
     assert np.mean(covered) > 0.95 - 3 * np.sqrt(0.05 * 0.95 / 600)
+
+
+@given(
+    st.integers(0, 999),
+    st.sampled_from(["binary", "sales", "both", "skewed"]),
+    st.sampled_from([-20, -1, 0.5]),
+    st.sampled_from([0, 500, -1e6]),
+)
+def test_intervals_follow_the_rewards_sign_origin_and_unit(seed, kind, unit, origin):
+    log, rng = drifting(seed=seed), np.random.default_rng(seed)
+    sizes = {"binary": 1, "both": rng.normal(size=300)}.get(kind, rng.lognormal(size=300))
+    log["reward"] = sizes * ((rng.random(300) < 0.1) | (kind == "skewed"))
+    moved = log.assign(reward=origin + unit * log.reward)
+    for analyse, shift in (
+        (bb.estimate, origin),
+        (lambda log: bb.estimate(log, control=0), 0),
+        (lambda log: bb.evaluate(log, {2: 1}).loc[["snipw", "dr"]], origin),
+    ):
+        ends, moved_ends = (analyse(each)[["lower", "upper"]].to_numpy() for each in (log, moved))
+        np.testing.assert_allclose(moved_ends - shift, np.sort(unit * ends), atol=1e-6)
+
+
+def test_each_mean_says_which_rounds_it_describes():
+    probs = np.repeat([[0.5, 0.5, 0], [0.5, 0, 0.5]], 1000, axis=0)
+    log = make_log(probs, lambda arm: np.arange(2000) % 2, np.random.default_rng(0))
+    table = bb.estimate(log.assign(batch=log.index // 1000))
+    expected = [[100, 1900], [50, 950], [1050, 1950]]
+    np.testing.assert_allclose(table[["from_round", "to_round"]], expected, atol=20)
+
+
+def test_rewards_that_never_varied_show_no_scale():
+    log = even_split("AB", 100).assign(reward=5.0)
+    for table in (bb.estimate(log), bb.estimate(log, control="A")):
+        assert np.isinf(table[["lower", "upper"]]).all(axis=None)
 
 
 @pytest.mark.parametrize("form", [str, "datetime64[s]"])

@@ -1,5 +1,6 @@
 """VBOS, DATS and the analysis of logs."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -47,6 +48,15 @@ def large_log():
     log["batch"] = log.index // 1000
     first, warm = (seconds(partial(bb.estimate, log)) for _ in range(2))
     yield Row("estimate, 1,000,000 rows: first call", first, "s", most=2, note=f"warm {warm:.1f} s")
+    views = {
+        "batches": log,
+        "contexts": log.drop(columns="batch"),
+        "only propensity": log[["arm", "reward", "propensity"]],
+    }
+    kinds = {"means": {}, "control": {"control": 0}, "anytime": {"control": 0, "anytime": True}}
+    for (view, rows), (kind, options) in itertools.product(views.items(), kinds.items()):
+        took = best_seconds(partial(bb.estimate, rows, **options), repeats=2)[0]
+        yield Row(f"estimate, 1,000,000 rows, {view}, {kind}: warm", took, "s", most=1)
     yield Row("evaluate, 1,000,000 rows", seconds(partial(bb.evaluate, log, [0.1] * 10)), "s")
 
 

@@ -93,8 +93,7 @@ def test_recommendations():
 
     other = bb.Experiment(bb.UCB(), 2, seed=0)
     other.update([0, 1], count=500, mean=[2.5, 3.5], variance=1)
-    with pytest.raises(ValueError, match="bounds="):
-        other.recommend()
+    assert (other.recommend().arm, "asymptotic" in other.recommend().reason) == (1, True)
     assert other.recommend(bb.StopRule(scale=1)).arm == 1
 
 

@@ -50,7 +50,12 @@ def interrupted(calls, allowed, **options):
     "options",
     [
         {"policies": {"TS": THOMPSON, ("Exp", 3): bb.Exp3()}, "log": True},
-        {"environment": bb.envs.Delayed(WORLD, 4), "batch": 2, "replicates": 1},
+        {
+            "environment": bb.envs.Delayed(WORLD, 4),
+            "batch": 2,
+            "replicates": 1,
+            "stop": bb.StopRule(),
+        },
         pytest.param({"policies": bb.Thompson(BETA, "smc")}, marks=pytest.mark.slow),
         pytest.param(
             {"policies": bb.Players(THOMPSON), "environment": bb.envs.Queues([0.4], [0.3, 0.5])},
@@ -136,6 +141,30 @@ def test_format_1_opens(tmp_path):
     np.savez(tmp_path / "0-0-1.done.npz", **arrays)
     summary = study(bb.UCB(), rounds=2, replicates=1, checkpoint=tmp_path).summary()
     assert summary.loc["UCB", ["regret", "best_share"]].tolist() == [0.1, 0.5]
+
+
+def test_the_first_stopping_rule_loads_but_is_never_extended(tmp_path):
+    stored = {"rounds": [60.0], "replicates": [4.0], "stop": "StopRule", "stop.level": [0.95]}
+    about = json.dumps({"format": 1, "study": stored})
+    (tmp_path / "study.json").write_text(about)
+    arrays = {"pulls": [[30, 30, 0]] * 2, "metrics/regret": [[3.0]] * 2}
+    found = {"winner": [0.0, -1], "stop_round": [20.0, 60], "winner_lead": [0.1, -0.2]}
+    arrays |= {f"diagnostics/{name}": values for name, values in found.items()}
+    np.savez(tmp_path / "0-0-2.done.npz", **arrays)
+
+    def load(replicates=4, **rule):
+        options = {"replicates": replicates, "record": 1, "checkpoint": tmp_path}
+        return study(bb.Uniform(), stop=bb.StopRule(**rule), **options).stopping().iloc[0]
+
+    with pytest.raises(ValueError, match=r"must not be mixed.*replicates=2"):
+        load()
+    assert load(2)[["power", "mean_round"]].tolist() == [0.5, 40]
+    with pytest.raises(ValueError, match=r"stop\.control was"):
+        load(2, control=0)
+    np.savez(tmp_path / "0-2-4.done.npz", **arrays)
+    assert "rule of 0.1.0" in load().method
+    assert (tmp_path / "study.json").read_text() == about
+    assert len([*tmp_path.iterdir()]) == 3
 
 
 def test_bad_folders(tmp_path):

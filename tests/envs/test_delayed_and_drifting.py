@@ -60,6 +60,19 @@ def test_drift(gradual):
     np.testing.assert_allclose(result.regret[0, 0], gap.clip(0).cumsum()[[49, 99, 199]], atol=1e-4)
 
 
+@pytest.mark.parametrize("gradual", [False, True])
+def test_a_path_of_base_rates(gradual):
+    path, rounds = [0.1, 0.4, 0.2], np.arange(40)
+    base = np.interp(rounds if gradual else rounds // 10 * 10, [0, 10, 20], path)
+    options = {"base": path, "every": 10, "gradual": gradual}
+    rates = bb.envs.Drifting(bb.envs.Bernoulli([0.2, 0.3]), **options)
+    result = bb.simulate(Listener(), rates, rounds=40, replicates=2, seed=0)
+    np.testing.assert_allclose(result.regret[0, 0], np.cumsum(0.5 * base), rtol=1e-5)
+    levels = bb.envs.Drifting(bb.envs.Gaussian([-3, 500], 0), **options)
+    log = bb.simulate(bb.Uniform(), levels, rounds=40, replicates=1, seed=0, log=True).log()
+    np.testing.assert_allclose(log.reward, base + 503 * log.arm)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -68,6 +81,10 @@ def test_drift(gradual):
         (lambda: bb.envs.Drifting(COINS, to={5: [0.1, 1.2]}), "between 0 and 1"),
         (lambda: bb.envs.Drifting(COINS, to={5: [0.1]}), "2 labels"),
         (lambda: bb.envs.Drifting(COINS, to=[0.1, 0.2]), "dict"),
+        (lambda: bb.envs.Drifting(COINS, base=[0.1]), "every="),
+        (lambda: bb.envs.Drifting(COINS, base=[], every=5), "list of means"),
+        (lambda: bb.envs.Drifting(bb.envs.Bernoulli([0.1, 0.2]), base=[0.1, 0.6], every=5), "1.2"),
+        (lambda: bb.envs.Drifting(bb.envs.Bernoulli([0, 0.2]), base=[0.1], every=5), "above 0"),
     ],
 )
 def test_mistakes(build, message):
