@@ -30,31 +30,32 @@ POLICIES = {
     "Thompson": lambda model: bb.WithPropensities(bb.Thompson(model)),
     "top-two": lambda model: bb.WithPropensities(bb.TopTwoThompson(model)),
 }
-_LOGGED_ROWS = 20_000_000
+_LOGGED_ROWS = 45_000_000
 
 
 class Revenue(bb.Environment):
-    """Each sale of a Bernoulli world brings a lognormal basket."""
+    """Each sale of a Bernoulli world brings a lognormal basket, times its arm's price."""
 
     sales: bb.Environment
+    prices: Any
 
     def problem(self):
         problem = self.sales.problem()
         return bb.Problem(problem.labels, problem.space, bb.Support(0), signal_to_noise=1)
 
     def prepare(self, replicates, rounds):
-        return Revenue(self.sales.prepare(replicates, rounds))
+        return self.replace(sales=self.sales.prepare(replicates, rounds))
 
     def reset(self, key, replicate):
-        return Revenue(self.sales.reset(key, replicate))
+        return self.replace(sales=self.sales.reset(key, replicate))
 
     def means_in(self, round):
-        return BASKET * self.sales.means_in(round)
+        return BASKET * self.prices * self.sales.means_in(round)
 
     def step(self, key, context, decision):
         sale_key, basket_key = random.split(key)
         _, rows, metrics = self.sales.step(sale_key, context, decision)
-        basket = jnp.exp(random.normal(basket_key, rows.arm.shape))
+        basket = self.prices[rows.arm] * jnp.exp(random.normal(basket_key, rows.arm.shape))
         return self, rows._replace(reward=rows.reward * basket), metrics
 
 
@@ -74,7 +75,7 @@ def world(rewards, path, lifts=(1, 1, 1), visitors=10_000):
     start = path[0] * np.array(lifts)
     arms = bb.envs.Gaussian(start, 200) if rewards == "Normal" else bb.envs.Bernoulli(start)
     drifting = bb.envs.Drifting(arms, base=path, every=visitors)
-    return Revenue(drifting) if rewards == "revenue" else drifting
+    return Revenue(drifting, np.ones(len(lifts))) if rewards == "revenue" else drifting
 
 
 def logs(policy, environment, rounds, batch, runs, seed=0):

@@ -11,8 +11,8 @@ from jax.scipy.special import gammaln
 from bayesbandit.analysis.cells import Totals, quotient
 from bayesbandit.beliefs.log_odds import crossing, stirling_error
 
-FEWEST_CHANGES = 20
-"""Unbounded rewards show nothing of their scale until they have varied this often."""
+FEWEST_EVENTS = 3.5
+"""An arm's unbounded rewards show nothing of their scale before this many `events`."""
 
 _LARGEST_STAKE, _STAKE_RATIO, _STAKES = 0.85, 0.64, 28
 _LIKELY_STAKE = 0.05  # the best stake is about the relative lift
@@ -20,7 +20,7 @@ _NEWTON_STEPS = 4
 
 _WEIGHTED_STAKES = 0.6 * 0.4 ** np.arange(10)
 _TIGHTEST_AT = 1000  # pulls, for the normal mixture
-_BORROWED_CHANGES = 10
+_BORROWED_EVENTS = 5
 
 
 def _bets(squares: Array, risk: Array, depth: Array) -> tuple[np.ndarray, Array]:
@@ -60,15 +60,27 @@ def bounded_means(totals: Totals, miss: Any) -> tuple[Array, Array]:
     return 1 - _bernoulli_upper(losses, wins, miss), _bernoulli_upper(wins, losses, miss)
 
 
-def unbounded_means(totals: Totals, miss: Any, scale: Any, changes: Any) -> tuple[Array, Array]:
+def events(totals: Totals, extremes: Array) -> Array:
+    """How many of its rarer extreme would give each arm `[K]` its mean, if the rest were the other.
+
+    For revenue, that is the takings over the largest sale. For Normal rewards it is half the rows.
+    """
+    high, low = (
+        jnp.where(totals.count > 0, extremes[0], 0),
+        jnp.where(totals.count > 0, -extremes[1], 0),
+    )
+    return totals.count * quotient(jnp.minimum(totals.mean - low, high - totals.mean), high - low)
+
+
+def unbounded_means(totals: Totals, miss: Any, scale: Any, events: Array) -> tuple[Array, Array]:
     """The same for any rewards. If `scale` is 0 it is estimated, and the bounds are asymptotic."""
     count, rows = totals.count, totals.count.sum()
-    # An arm without a sale yet has no spread of its own, so each borrows a few from all.
-    borrowed = _BORROWED_CHANGES * quotient(rows, changes)
+    # A few sales say little of an arm's spread, so each borrows some more from all.
+    borrowed = _BORROWED_EVENTS * quotient(rows, events.sum())
     pooled = quotient(totals.squares.sum(), (count - 1).clip(0).sum())
     own = quotient(totals.squares, count - 1)
     variance = jnp.maximum(own, quotient(totals.squares + borrowed * pooled, count + borrowed))
-    is_known = (scale > 0) | ((changes >= FEWEST_CHANGES) & (count >= 2))
+    is_known = (scale > 0) | (events >= FEWEST_EVENTS)
     sd = jnp.where(scale > 0, scale, jnp.sqrt(variance))
     radius = jnp.where(is_known & (count > 0), sd * normal_mixture_radius(count, miss), jnp.inf)
     return totals.mean - radius, totals.mean + radius

@@ -91,8 +91,10 @@ class Cells(NamedTuple):
 
     Attributes
     ----------
-    size, changes
-        The rows `[R]`, and how many of their rewards differ from the one before.
+    size
+        The number of rows `[R]`.
+    extremes
+        The greatest reward and the greatest of their negatives `[R, 2, K]`, or None.
     seen, pending
         The rewards that have come `[R, K]`, and the number that have not, or None.
     probs
@@ -102,7 +104,7 @@ class Cells(NamedTuple):
     """
 
     size: Any
-    changes: Any
+    extremes: Any
     seen: Totals
     pending: Any
     probs: Any
@@ -127,8 +129,8 @@ class Earlier(NamedTuple):
     ----------
     closed, open
         The arms' totals `[K]` before the present stretch, and in it.
-    rows, changes
-        The sums of the cells' `size` and `changes`.
+    rows
+        Their number, pending ones included.
     """
 
     level: Any
@@ -136,12 +138,11 @@ class Earlier(NamedTuple):
     closed: Totals
     open: Totals
     rows: Any
-    changes: Any
 
     @classmethod
     def empty(cls, arms: int) -> "Earlier":
         zero, totals = np.zeros(()), Totals.empty(arms)
-        return cls(zero, np.zeros(arms), totals, totals, zero, zero)
+        return cls(zero, np.zeros(arms), totals, totals, zero)
 
     @property
     def baselines(self) -> Array:
@@ -156,7 +157,6 @@ class Earlier(NamedTuple):
         added = self._replace(
             open=self.open.merged(cells.seen.pooled()),
             rows=self.rows + total(cells.size),
-            changes=self.changes + total(cells.changes),
         )
         return chosen(closes, added._renewed(), added)
 

@@ -1,7 +1,7 @@
 """Each arm's difference from a control, and its lift, among visitors who came at the same time."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -77,6 +77,7 @@ class _Comparison(Component):
     earlier: Earlier
     sums: _Pairs
     basis: Basis = eqx.field(static=True)
+    needs_extremes: ClassVar[bool] = False
 
     def __init__(self, arms: int, control: int, basis: Basis) -> None:
         self.control, self.earlier, self.basis = np.int32(control), Earlier.empty(arms), basis
@@ -210,7 +211,9 @@ def _one_look(pulls: Pulls, rule: StopRule, control: int) -> tuple[pd.DataFrame,
             "lower": np.fmax(gap - lower_scale * below, low - high),
             "upper": np.fmin(gap + upper_scale * above, high - low),
             "lift": np.where(is_positive, gap / base_level, np.nan),
-            "lift_lower": np.where(is_positive, least - 1, np.nan),
+            "lift_lower": np.where(
+                is_positive, least.clip(0 if pulls.reward.min() >= 0 else -np.inf) - 1, np.nan
+            ),
             "lift_upper": np.where(is_positive, most - 1, np.nan),
             "method": np.where(
                 has_gaps, f"{method}, widened as the arms were at times apart", method
@@ -274,8 +277,13 @@ class _BothWays(NamedTuple):
     negatives: Evidence
     plain: Evidence | None
 
+    @property
+    def needs_extremes(self) -> bool:
+        return (self.plain or self.rewards).needs_extremes
+
     def add(self, cells: Cells, closes: Array) -> "_BothWays":
-        negated = cells._replace(seen=cells.seen._replace(mean=-cells.seen.mean))
+        extremes = None if cells.extremes is None else cells.extremes[:, ::-1]
+        negated = cells._replace(seen=cells.seen._replace(mean=-cells.seen.mean), extremes=extremes)
         plain = None if self.plain is None else self.plain.add(cells, closes)
         return _BothWays(
             self.rewards.add(cells, closes), self.negatives.add(negated, closes), plain

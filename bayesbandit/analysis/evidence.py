@@ -72,6 +72,8 @@ class Evidence(Component):
         The noise's known scale, or 0.
     closed, open
         The sums before the present stretch, and in it. Apart, they lose less to rounding.
+    extremes
+        For unbounded rewards, as in `Cells`.
     overlap
         The expected number of rows whose arm differs from that of another row of their piece.
     """
@@ -83,6 +85,7 @@ class Evidence(Component):
     earlier: Earlier
     closed: Sums
     open: Sums
+    extremes: Any
     overlap: Any
     basis: Basis = eqx.field(static=True)
     bounded: bool = eqx.field(static=True)
@@ -102,10 +105,26 @@ class Evidence(Component):
         needed = ["risk"] if self.bounded else ["shuffled", "units", "hidden"]
         self.closed = self.open = Sums(zeros, zeros, zeros, zeros, **dict.fromkeys(needed, zeros))
         self.earlier, self.overlap = Earlier.empty(arms), np.zeros(())
+        self.extremes = None if self.bounded else np.full((2, arms), -np.inf)
 
     @property
     def sums(self) -> Sums:
         return jax.tree.map(jnp.add, self.closed, self.open)
+
+    @property
+    def needs_extremes(self) -> bool:
+        return not self.bounded
+
+    @property
+    def events(self) -> Array:
+        return anytime.events(self.earlier.totals, self.extremes)
+
+    @property
+    def has_scale(self) -> Array:
+        """Whether enough is known of how far each arm's rewards `[K]` can range."""
+        if self.bounded:
+            return jnp.ones(self.earlier.offsets.size, bool)
+        return (self.scale > 0) | (self.events >= anytime.FEWEST_EVENTS)
 
     def add(self, cells: Cells, closes: Array) -> Self:
         """Take in some pieces of a stretch, and whether they end it."""
@@ -118,6 +137,7 @@ class Evidence(Component):
             earlier=self.earlier.add(cells, closes),
             closed=chosen(closes, jax.tree.map(jnp.add, self.closed, sums), self.closed),
             open=chosen(closes, jax.tree.map(jnp.zeros_like, sums), sums),
+            extremes=None if self.bounded else jnp.maximum(self.extremes, cells.extremes.max(0)),
             overlap=self.overlap + total(cells.size * mixing),
         )
 
@@ -144,8 +164,14 @@ class Evidence(Component):
             lower = anytime.bounded_means(totals.merged(Totals(pending, 0, 0)), miss)[0]
             upper = anytime.bounded_means(totals.merged(Totals(pending, 1, 0)), miss)[1]
         else:
-            lower, upper = anytime.unbounded_means(totals, miss, self.scale, self.earlier.changes)
+            lower, upper = anytime.unbounded_means(totals, miss, self.scale, self.events)
         return self.low + self.width * lower, self.low + self.width * upper
+
+    def togetherness(self, pending: Any) -> Array:
+        """How often the arms met, as a share of how often they would have in a single batch."""
+        count = self.earlier.totals.count + pending
+        mixed = quotient((count * (count.sum() - count)).sum(), count.sum())
+        return jnp.where(mixed > 0, quotient(self.overlap, mixed), 1)
 
     def ranks(self) -> Array:
         """A cautious guess `[K]` at how good each arm is, to choose which to focus on."""
@@ -161,7 +187,6 @@ class Evidence(Component):
         earlier = self.earlier._replace(
             closed=Totals(count, totals.mean, totals.squares * quotient(count, totals.count)),
             open=jax.tree.map(jnp.zeros_like, totals),
-            changes=self.earlier.changes * (1 + visitors / self.earlier.rows),
         )
         return self.replace(
             earlier=earlier,
@@ -262,8 +287,8 @@ class Evidence(Component):
             return 1, sums.squares, sums.risk, sums.weight > 0
         # A rare arm may not yet have met the large rewards that its rival shows to be possible.
         squares = jnp.maximum(jnp.maximum(sums.squares, sums.shuffled), self.scale**2 * sums.units)
-        has_varied = (self.scale > 0) | (self.earlier.changes >= anytime.FEWEST_CHANGES)
-        is_known = has_varied & (squares > 0) & (sums.hidden == 0)
+        has_scale = self.has_scale
+        is_known = has_scale[self.focus, None] & has_scale & (squares > 0) & (sums.hidden == 0)
         sd = jnp.where(is_known, jnp.sqrt(quotient(squares, sums.units)), 1)
         return sd, sums.units, jnp.zeros_like(squares), is_known
 

@@ -20,8 +20,8 @@ _COLUMNS = {
     "batch": "batch",
     "probs": "p_",
 }
-WITHHELD = "arms_withheld"
-_BOOKKEEPING = ("id", "round", "time", WITHHELD)
+WITHHELD, _VOUCHED = "arms_withheld", "context_free"
+_BOOKKEEPING = ("id", "round", "time", WITHHELD, _VOUCHED)
 _ROUNDING = 0.011  # probabilities may have been saved to two decimals
 _PROBABILITY = Support(np.nextafter(0, 1), 1)
 
@@ -135,7 +135,9 @@ def read(
         ]
     # An experiment vouches for its own choices, and not for its history.
     if context_free is None and not ("id" in table and table["id"][kept].isna().all()):
-        context_free = getattr(log, "attrs", {}).get("context_free")
+        context_free = getattr(log, "attrs", {}).get(_VOUCHED)
+        if context_free is None and _VOUCHED in table:
+            context_free = bool(table[_VOUCHED][kept].isin([1, "1"]).all())
     if propensity is None and not context_free:
         raise ValueError(
             "This log has no propensities, so nothing shows that its arms met the same kinds of "
@@ -149,6 +151,14 @@ def read(
         bare = all(name in known or table[name].isna().all() for name in table.columns)
         context_free = design.shows_no_context(batch, arm, propensity, probs, bare)
     return Log(labels, arm, reward, propensity, probs, batch, bool(context_free), table, kept)
+
+
+def marked(log: pd.DataFrame, context_free: bool) -> pd.DataFrame:
+    """Say whether a log is context-free: in a column, which survives saving, and in its `attrs`,
+    which survive a choice of columns.
+    """
+    log[_VOUCHED], log.attrs[_VOUCHED] = np.int8(context_free), context_free
+    return log
 
 
 def with_features(columns: dict[str, Any], x: Any, names: tables.Names) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from bayesbandit.analysis.comparing import warn_of_mismatch
 from bayesbandit.analysis.evidence import Evidence
 from bayesbandit.analysis.spread import Quadratic, Spread, spread
 from bayesbandit.analysis.stopping import StopRule
+from bayesbandit.analysis.verdict import in_float64
 from bayesbandit.analysis.walking import Pulls, walk
 from bayesbandit.core import Rows
 from bayesbandit.estimators import DR, Estimator, before
@@ -71,10 +72,9 @@ def _plain_bounds(log: logs.Log, rule: StopRule) -> tuple[np.ndarray, ...]:
     arms = len(log.labels)
     whole = Pulls(arms, Basis.BATCHES, log.arm, log.reward, np.zeros(log.arm.size))
     evidence = walk(rule.evidence(arms, [0], whole.basis), whole)
-    with jax.enable_x64(True):
-        ends = lanes.jit(Evidence.arm_bounds)(evidence, 1 - rule.level, np.zeros(arms))
+    ends = in_float64(Evidence.arm_bounds, evidence, 1 - rule.level, np.zeros(arms))
     with np.errstate(invalid="ignore"):
-        return np.bincount(log.arm, log.reward, arms) / log.counts, *jax.device_get(ends)
+        return np.bincount(log.arm, log.reward, arms) / log.counts, *ends
 
 
 def _weighted_bounds(log: logs.Log, bounds: tuple[float, float], miss: float) -> np.ndarray:

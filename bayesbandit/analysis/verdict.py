@@ -86,9 +86,7 @@ class Question(Component):
         arm = self._named(focus, shown, jnp.where(is_self, jnp.inf, leads).min(axis=1))
         if self.least_overlap is None:
             return Verdict(arm, jnp.asarray(False))
-        count = evidence.earlier.totals.count + pending
-        mixed = quotient((count * (count.sum() - count)).sum(), count.sum())
-        is_apart = (evidence.overlap <= self.least_overlap * mixed) & (mixed > 0)
+        is_apart = evidence.togetherness(pending) <= self.least_overlap
         return Verdict(jnp.where(is_apart, self._by_means(evidence, pending), arm), is_apart)
 
     def visitors_needed(self, evidence: Evidence, shares: Array, pending: Any) -> Array:
@@ -135,7 +133,7 @@ def focused(question: Question, read: Callable[[tuple[int, ...]], Evidence]) -> 
     if arms <= MOST_IN_FOCUS:
         return read(tuple(range(arms)))
     anchor = max(int(question.control), 0)
-    ranks = _in_float64(Evidence.ranks, read((anchor, anchor)))
+    ranks = in_float64(Evidence.ranks, read((anchor, anchor)))
     leader = int(np.flatnonzero(active)[ranks[active].argmax()])
     for _ in range(_LEADERS_TRIED):
         evidence = read((leader, anchor))
@@ -148,16 +146,16 @@ def focused(question: Question, read: Callable[[tuple[int, ...]], Evidence]) -> 
 
 
 def judged(question: Question, evidence: Evidence, pending: np.ndarray) -> Verdict:
-    arm, assumes_constant = _in_float64(Question.verdict, question, evidence, pending)
+    arm, assumes_constant = in_float64(Question.verdict, question, evidence, pending)
     return Verdict(int(arm), bool(assumes_constant))
 
 
 def visitors_needed(
     question: Question, evidence: Evidence, shares: np.ndarray, pending: np.ndarray
 ) -> float:
-    return float(_in_float64(Question.visitors_needed, question, evidence, shares, pending))
+    return float(in_float64(Question.visitors_needed, question, evidence, shares, pending))
 
 
-def _in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     with jax.enable_x64(True):
         return jax.device_get(lanes.jit(function)(*arguments))

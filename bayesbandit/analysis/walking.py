@@ -1,7 +1,7 @@
 """Feed a log's rows to a running sum, as cells."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -10,7 +10,17 @@ from jax import lax
 from bayesbandit import lanes
 from bayesbandit.analysis.cells import Basis, Cells, Totals, stretch_of
 
-Running = TypeVar("Running")
+
+class RunningSum(Protocol):
+    """A pytree. Its cells hold the rewards' extremes only if it needs them."""
+
+    @property
+    def needs_extremes(self) -> bool: ...
+
+    def add(self, cells: Cells, closes: jax.Array) -> Self: ...
+
+
+Running = TypeVar("Running", bound=RunningSum)
 Chances = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _CELLS_IN_A_CALL, _MOST_STEPS, _MOST_PIECES = 2**16, 64, 256
@@ -42,10 +52,10 @@ class Pulls(NamedTuple):
     variance: Any = None
 
 
-def walk(running: Running, pulls: Pulls, position: int = 0, previous: float = np.nan) -> Running:
+def walk(running: Running, pulls: Pulls, position: int = 0) -> Running:
     """`running.add` every stretch of rows, in float64. The result holds NumPy arrays.
 
-    `position` rows came before these, and the last of them had the reward `previous`.
+    `position` rows came before these.
     """
     if not pulls.arm.size:
         return running
@@ -57,15 +67,14 @@ def walk(running: Running, pulls: Pulls, position: int = 0, previous: float = np
     steps = int(np.clip(_CELLS_IN_A_CALL // (width * pulls.arms), 1, _MOST_STEPS))
     closes = np.zeros(-(-(step[-1] + 1) // steps) * steps, bool)
     closes[step[stretch[1:] > stretch[:-1]]] = True
-    changes = (np.abs(np.diff(pulls.reward, prepend=previous)) > 0) * 1.0
-    if pulls.variance is not None:
-        changes = np.where(pulls.variance > 0, count, changes)
 
     with jax.enable_x64(True):
         for first in range(0, closes.size, steps):
             low, high = step.searchsorted([first, first + steps])
             places = (step[low:high] - first) * width + slot[low:high]
-            cells = _cells(pulls, count, changes, starts[low : high + 1], places, (steps, width))
+            cells = _cells(
+                pulls, count, starts[low : high + 1], places, (steps, width), running.needs_extremes
+            )
             used = np.int64(step[high - 1] - first + 1)
             running = _add_steps(running, cells, closes[first : first + steps], used)
         return jax.device_get(running)
@@ -94,10 +103,10 @@ def _layout(stretch: np.ndarray, arms: int) -> tuple[int, np.ndarray, np.ndarray
 def _cells(
     pulls: Pulls,
     count: np.ndarray,
-    changes: np.ndarray,
     starts: np.ndarray,
     places: np.ndarray,
     shape: tuple[int, int],
+    has_extremes: bool,
 ) -> Cells:
     """The pieces between `starts`, at their `places` in arrays of this leading shape."""
     rows, pieces, arms = slice(starts[0], starts[-1]), shape[0] * shape[1], pulls.arms
@@ -125,8 +134,13 @@ def _cells(
         probs.reshape(-1, arms)[places], steady.reshape(-1, arms)[places] = pulls.chances(
             starts[:-1]
         )
-    changed = np.bincount(piece, changes[rows], pieces).reshape(shape)
-    return Cells(size, changed, totals, pending, probs, steady)
+    extremes = None
+    if has_extremes:  # totals are taken to reach one sd either way
+        reach = 0 if pulls.variance is None else np.sqrt(pulls.variance[rows])
+        extremes = np.full((*shape, 2, arms), -np.inf)
+        for side, values in enumerate((reward + reach, reach - reward)):
+            np.maximum.at(extremes.ravel(), cell + (piece + side) * arms, values)
+    return Cells(size, extremes, totals, pending, probs, steady)
 
 
 @lanes.jit

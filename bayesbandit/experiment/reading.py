@@ -23,7 +23,6 @@ class Progress(NamedTuple):
     rows: int
     evidence: Evidence
     pending: np.ndarray
-    last_reward: float = np.nan
     inverses: Inverses | None = None
 
 
@@ -116,9 +115,9 @@ class _Reader:
         if pulls.chances and pulls.basis is Basis.CONTEXTS:
             pulls = pulls._replace(chances=(lagged := Lagged(pulls.chances, state.inverses)))
         pending = np.bincount(pulls.arm[rows["rewarded"] == PENDING], minlength=pulls.arms)
-        evidence = walk(evidence, pulls, int(evidence.earlier.rows), state.last_reward)
+        evidence = walk(evidence, pulls, int(evidence.earlier.rows))
         inverses = lagged.inverses if lagged else None
-        return Progress(end, evidence, state.pending + pending, pulls.reward[-1], inverses)
+        return Progress(end, evidence, state.pending + pending, inverses)
 
 
 def _thinned(states: list[Progress]) -> list[Progress]:

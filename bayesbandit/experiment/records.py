@@ -121,8 +121,7 @@ def log(
         columns[logs.WITHHELD] = withheld[rows["call"] - 1]
     features = setup.features
     table = logs.with_features(columns, features and rows["x"], features and features.names)
-    table.attrs["context_free"] = not ledger.dependence
-    return table
+    return logs.marked(table, not ledger.dependence)
 
 
 def _labelled(rows: np.ndarray, labels: checks.Labels) -> pd.Index:

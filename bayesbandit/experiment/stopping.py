@@ -7,18 +7,14 @@ import numpy as np
 from bayesbandit.analysis import StopRule, verdict
 from bayesbandit.analysis.cells import Basis
 from bayesbandit.analysis.stopping import CONSTANT_RATES
-from bayesbandit.analysis.verdict import Question
 from bayesbandit.core import Support
 from bayesbandit.experiment.actions import best_actions
 from bayesbandit.experiment.deployment import is_single
+from bayesbandit.experiment.forecast import forecast
 from bayesbandit.experiment.ledger import Ledger
 from bayesbandit.experiment.reading import Progress, Readers, Survey
 from bayesbandit.experiment.recorder import Standing
 from bayesbandit.experiment.report import Report
-
-_STARVED = 3  # times the visitors that an even split would need
-_TIED = 100  # times the visitors so far
-_FEW_PENDING = 0.01
 
 
 class Recommendation(NamedTuple):
@@ -75,9 +71,7 @@ def by_rule(
     if arm >= 0:
         reason = f"{_claim(rule, arm == question.control)} at the {rule.level:.4g} level."
         return Recommendation(True, labels[arm], " ".join([reason, *notes]))
-    if survey.pending > _FEW_PENDING * ledger.size:
-        progress = read(False)
-    visitors, outlook = _outlook(ledger, standing, question, progress)
+    visitors, outlook = forecast(ledger, standing, survey, question, read, assumes_constant)
     reason = f"no arm is yet shown to be best at the {rule.level:.4g} level."
     reason = " ".join([reason, *outlook, *notes]) + _late(survey.pending)
     return Recommendation(False, None, reason, visitors)
@@ -131,61 +125,10 @@ def _assumptions(rule: StopRule, survey: Survey, assumes_constant: bool) -> list
     elif not survey.has_choices:
         notes.append("Arms are compared within each update(), as if it was one random split.")
     if not rule.is_exact(assumes_constant):
-        notes.append("The rewards are unbounded, so the guarantee is asymptotic.")
+        notes.append("No bounds on the rewards are known, so the guarantee is asymptotic.")
     if survey.has_choices and survey.has_history:
         notes.append("History and totals were left out.")
     return notes
-
-
-def _outlook(
-    ledger: Ledger, standing: Standing, question: Question, progress: Progress
-) -> tuple[float | None, list[str]]:
-    """How many more visitors a decision would take, and sentences that say so."""
-    evidence, active = progress.evidence, ledger.active
-    counts, shares = evidence.earlier.closed.count, _shares(ledger, standing, progress)
-    if (counts[active] < 2).any() and progress.rows < _TIED * active.sum():
-        return None, ["It is too early to say how many more visitors that would take."]
-    now, even = (
-        verdict.visitors_needed(question, evidence, split, progress.pending)
-        for split in (shares, active / active.sum())
-    )
-    seen, unread = float(evidence.earlier.rows), ledger.size - progress.rows
-    if not np.isfinite(even) and (counts[active] < 2).any():
-        return None, ["Some arms have too few rewards to say how many more visitors it would take."]
-    more = _rounded(max(now - unread, 0))
-    if more == 0:
-        return more, ["The rewards that are still pending may be enough."]
-    sentences = []
-    if np.isfinite(more):
-        sentences.append(
-            f"If the estimates are right, it would take about {more:,.0f} more visitors at the "
-            "present allocation."
-        )
-    if now > _STARVED * even and shares[active].min() < 0.5 / active.sum():
-        sentences.append(
-            f"The policy is starving the rivals: an even split would take about "
-            f"{_rounded(even):,.0f}."
-        )
-    if even > _TIED * seen:
-        sentences.append(
-            "The leading arms look tied, and only a rule with a margin stops on a tie."
-        )
-    return more, sentences
-
-
-def _shares(ledger: Ledger, standing: Standing, progress: Progress) -> np.ndarray:
-    """The arms' shares `[K]` of the next visitors, as far as they count as evidence."""
-    earlier, basis = progress.evidence.earlier, progress.evidence.basis
-    if progress.inverses is not None:
-        return progress.inverses.steady
-    if basis is Basis.CHANCES and ledger.setup.features is None:
-        return standing.deployment.probs(standing.state, ledger.active[None], None)[0]
-    counts = (earlier.closed.count + earlier.open.count) * ledger.active
-    return counts / max(counts.sum(), 1)
-
-
-def _rounded(visitors: float) -> float:
-    return float(np.ceil(float(f"{visitors:.2g}")))
 
 
 def by_loss(report: Report, most: float, context_free: bool | None) -> Recommendation:

@@ -125,7 +125,7 @@ class WithPropensities(Wrapper):
 
     @property
     def randomises(self) -> bool:  # type: ignore[override]
-        return bool(self.policy.randomises or (self.floor > 0 and self.decay == 0))
+        return bool(self.policy.randomises or self.floor > 0)
 
     def prepare(self, problem: Problem) -> Self:
         require_single_arms(problem, "WithPropensities")

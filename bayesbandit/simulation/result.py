@@ -230,8 +230,7 @@ class Result:
         if self._problem.space.slots > 1:
             columns["round"] = rows["round"].astype(np.int64)
         table = logs.with_features(columns, x, self._problem.x_names)
-        table.attrs["context_free"] = x is None
-        return table
+        return logs.marked(table, x is None)
 
     @property
     def _policies(self) -> pd.Index:

@@ -51,7 +51,6 @@ class Watch(Component):
     question: Question
     evidence: Evidence
     turns: Any
-    last_reward: Any = np.nan
     finding: Finding = Finding(np.int32(-1), 0.0, 0.0, False, np.int32(0))
     stop_round: Any = np.int32(0)
     has_stopped: Any = False
@@ -62,7 +61,7 @@ class Watch(Component):
         if self.turns is not None:  # the n-th turn gets 1 / (n (n + 1)) of its pairs' shares
             turn = self.turns[self.evidence.focus]
             surcharge = jnp.log(turn * (turn + 1.0))
-        watch = self._read(rows, first, last)
+        watch = self.replace(evidence=self._read(rows, first, last))
         winner, assumes_constant = self.question.verdict(watch.evidence, 0.0, surcharge)
         leads = self._true_leads(environment.means_in(last - 1), winner)
         latest = Finding(winner, *leads, assumes_constant, last)
@@ -80,32 +79,28 @@ class Watch(Component):
         by_batch = jnp.asarray(self.evidence.basis is Basis.BATCHES)
         return shown | {"stop_round": self.stop_round, "within_batches": by_batch}
 
-    def _read(self, rows: Rows, first: Array, last: Array) -> Self:
+    def _read(self, rows: Rows, first: Array, last: Array) -> Evidence:
         size, arms = rows.arm.size, self.question.active.size
-        previous = jnp.append(self.last_reward, rows.reward[:-1])
-        changes = rows.valid & (jnp.abs(rows.reward - previous) > 0)
         if self.evidence.basis is Basis.BATCHES or size == 1:
             closes = stretch_of(last, arms) > stretch_of(first, arms)
-            evidence = self.evidence.add(self._cells(rows, changes), closes)
-            return self.replace(evidence=evidence, last_reward=rows.reward[-1])
+            return self.evidence.add(self._cells(rows), closes)
         width = min(size, stretch_length(arms))
 
         def add(stretch: Array, evidence: Evidence) -> Evidence:
             start, end = stretch_start(stretch, arms), stretch_start(stretch + 1, arms)
             offset = jnp.clip(start - first, 0, size - width)
-            part, changed = jax.tree.map(
-                lambda values: lax.dynamic_slice_in_dim(values, offset, width), (rows, changes)
+            part = jax.tree.map(
+                lambda column: lax.dynamic_slice_in_dim(column, offset, width), rows
             )
             rounds = first + offset + jnp.arange(width, dtype="int32")
             inside = (rounds >= start) & (rounds < end)
-            cells = self._cells(part._replace(valid=part.valid & inside), changed & inside)
+            cells = self._cells(part._replace(valid=part.valid & inside))
             return evidence.add(cells, end <= last)
 
         stretches = stretch_of(first, arms), stretch_of(last - 1, arms) + 1
-        evidence = lax.fori_loop(*stretches, add, self.evidence)
-        return self.replace(evidence=evidence, last_reward=rows.reward[-1])
+        return lax.fori_loop(*stretches, add, self.evidence)
 
-    def _cells(self, rows: Rows, changes: Array) -> Cells:
+    def _cells(self, rows: Rows) -> Cells:
         """The rows as one piece."""
         arms, size = self.question.active.size, total(rows.weights)
         if self.evidence.basis is not Basis.BATCHES:
@@ -119,7 +114,12 @@ class Watch(Component):
         squares = rows.sum_by_arm((rows.reward - mean[rows.arm]) ** 2, arms)
         if self.evidence.basis is Basis.BATCHES:
             probs = quotient(count, size)
-        cells = Cells(size, total(changes * 1.0), Totals(count, mean, squares), None, probs, probs)
+        extremes = None
+        if self.evidence.needs_extremes:
+            is_own = rows.valid[:, None] & (rows.arm[:, None] == jnp.arange(arms))
+            both = jnp.stack([rows.reward, -rows.reward])[..., None]
+            extremes = jnp.where(is_own, both, -jnp.inf).max(axis=1)
+        cells = Cells(size, extremes, Totals(count, mean, squares), None, probs, probs)
         return jax.tree.map(lambda values: values[None], cells)
 
     def _true_leads(self, means: Array | None, winner: Array) -> tuple[Array, Array]:

@@ -148,7 +148,7 @@ def test_anytime_intervals_rarely_ever_miss(binary):
             lower, upper = (
                 anytime.bounded_means(totals, 0.05 / 3)
                 if binary
-                else anytime.unbounded_means(totals, 0.05 / 3, 1.0, 0.0)
+                else anytime.unbounded_means(totals, 0.05 / 3, 1.0, jnp.zeros(3))
             )
             return updated.replace(missed=self.missed | ((lower > means) | (upper < means)).any())
 

@@ -55,7 +55,7 @@ def test_no_bet_gains_on_average_however_the_rates_move(basis, float64):
     pulled, rate = np.eye(3)[arm], rates[np.arange(5), arm]
     chance = ((probs * pulled).sum(axis=2) * np.where(reward, rate, 1 - rate)).prod(axis=1)
     seen = Totals(pulled, pulled * reward[..., None], 0 * pulled)
-    cells = Cells(np.ones(arm.shape), np.ones(arm.shape), seen, None, probs, steady)
+    cells = Cells(np.ones(arm.shape), None, seen, None, probs, steady)
     wealths = mean_wealths(basis, cells, chance, rates[:, 0] - rates[:, 1])
     assert wealths.max() <= 1 + 1e-12
     assert wealths[3:].min() > 0.9  # and the bound gives little away
@@ -66,7 +66,7 @@ def test_no_bet_on_totals_gains_on_average(float64):
     wins = np.reshape([*itertools.product(*map(range, counts.ravel() + 1))], (-1, 2, 2))
     count = np.broadcast_to(counts * 1.0, wins.shape)
     size, seen = count.sum(axis=2), Totals(count, wins / count, wins * (1 - wins / count))
-    cells = Cells(size, size, seen, None, count / size[..., None], count / size[..., None])
+    cells = Cells(size, None, seen, None, count / size[..., None], count / size[..., None])
     chance = stats.binom.pmf(wins, counts, rates).prod(axis=(1, 2))
     wealths = mean_wealths(Basis.BATCHES, cells, chance, rates[:, 0] - rates[:, 1])
     assert 0.95 < wealths[3:].min() <= wealths.max() <= 1 + 1e-12

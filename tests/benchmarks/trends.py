@@ -65,13 +65,13 @@ def long_real_paths():
     if "BAYESBANDIT_DATA" not in os.environ:
         return
     paths = trends.asos_paths(Path(os.environ["BAYESBANDIT_DATA"]))
-    each = -(-RUNS // len(paths))
+    each, longest = -(-RUNS // len(paths)), max(map(len, paths.values()))
     for way, step in (("forwards", 1), ("backwards", -1)):
         for name, make in POLICIES.items():
             runs = [
                 (
                     make(BETA),
-                    trends.world("binary", path[::step]),
+                    trends.world("binary", np.resize(path[::step], longest)),
                     10_000 * path.size,
                     10_000,
                     each,
@@ -104,7 +104,8 @@ def long_shapes():
 
 def long_unequal_arms():
     fixed = trends.BySegment(np.array([0.9, 0.1]))
-    for name, policy in {"90:10": fixed} | {k: make(BETA) for k, make in POLICIES.items()}.items():
+    policies = {"90:10": fixed} | {name: make(BETA) for name, make in POLICIES.items()}
+    for name, policy in policies.items():
         for rates in ((0.01, 0.03), (0.03, 0.01)):
             logs = trends.logs(policy, bb.envs.Bernoulli(rates), 5000, 250, RUNS)
             found = trends.coverage(logs, rates[1] - rates[0], rates[1] / rates[0] - 1)

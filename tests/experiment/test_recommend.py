@@ -1,5 +1,8 @@
+import io
+
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -107,7 +110,7 @@ def test_a_policy_that_starves_its_rivals_is_named():
 def test_futility():
     live = even(["old", "a", "b"])
     live.update(["old", "a", "b"], trials=40_000, successes=[4000, 4050, 3900])
-    assert "look tied" in live.recommend().reason or live.recommend().visitors > 10**5
+    assert live.recommend().visitors > 10**6
     assert live.recommend(bb.StopRule(margin=0.01)).arm == "a"
     advice = live.recommend(bb.StopRule(margin=0.01, control="old"))
     assert (advice.arm, advice.reason[:35]) == ("old", "no arm can beat the control by 0.01")
@@ -149,11 +152,51 @@ def test_history_with_features_must_be_vouched_for():
     assert live.recommend(context_free=True).arm == 1
 
 
-def test_ucb_still_decides():
-    live, rng = bb.Experiment(bb.UCB(), 2, seed=0), np.random.default_rng(0)
-    for _ in range(200):
-        serve(live, [0.3, 0.6], 10, rng)
-    assert (live.recommend().arm, "constant rates" in live.recommend().reason) == (1, True)
+def test_ucb_assumes_constant_rates_only_if_it_has_no_floor():
+    for floor in (0, 1):
+        live = bb.Experiment(bb.WithPropensities(bb.UCB(), floor), 2, seed=0)
+        rng = np.random.default_rng(0)
+        for _ in range(200):
+            serve(live, [0.3, 0.6], 10, rng)
+        advice = live.recommend()
+        assert (advice.arm, "constant rates" in advice.reason) == (
+            (None, False) if floor else (1, True)
+        )
+        assert live.recommend(bb.StopRule(constant_rates=True)).arm == 1
+
+
+def test_an_arm_without_a_sale_may_have_large_ones():
+    live = even(["monthly", "annual"])
+    visits = live.choose(2000)
+    live.observe(visits.id, 10 * ((visits.arm == "monthly") & (visits.id % 10 == 0)))
+    assert "['annual'] have not yet varied" in live.recommend().reason
+    assert bb.StopRule().winner(live.log()) is None
+    assert [live.recommend(bb.StopRule(bounds=(0, b))).arm for b in (10, 240)] == ["monthly", None]
+
+
+def test_continue_names_what_is_in_the_way():
+    withheld, late, totals = even(3), even(), even()
+    for live in (withheld, late):
+        live.choose(1, available=[0, 1])
+        visits = live.choose(3000)
+        live.observe(visits.id, np.random.default_rng(0).normal(visits.arm))
+    assert "3,001 rows wait" in late.recommend().reason
+    withheld.close_pending()
+    withheld.observe(withheld.choose(available=[0, 1]).id, 0)
+    assert "context_free=True" in withheld.recommend().reason
+    totals.update([0, 1], trials=10, successes=1)
+    for arm in (0, 1):
+        totals.update(arm, trials=10_000, successes=500 + 500 * arm)
+    assert "seldom shared" in totals.recommend().reason
+    assert not any("tied" in live.recommend().reason for live in (withheld, late, totals))
+
+
+def test_a_saved_log_of_single_visitors_is_still_context_free():
+    live, rng = bb.Experiment(bb.TopTwoThompson(BETA), 3, seed=0), np.random.default_rng(0)
+    for _ in range(40):
+        serve(live, [0.2, 0.5, 0.8], 1, rng)
+    saved = pd.read_csv(io.StringIO(live.log().to_csv(index=False)))
+    pd.testing.assert_frame_equal(bb.estimate(saved, control=0), bb.estimate(live.log(), control=0))
 
 
 def test_zeros_alone_do_not_show_that_rewards_are_small():

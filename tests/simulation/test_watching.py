@@ -100,6 +100,13 @@ def test_rare_sales_do_not_mislead_a_margin():
     assert outcome(bb.Uniform(), world, rule, rounds=20_000, replicates=1000).wrong <= 0.05
 
 
+@pytest.mark.extended
+def test_rare_large_sales_are_waited_for():
+    """Plans of 10 and 240 earn the same."""
+    world = trends.Revenue(bb.envs.Bernoulli([0.1, 1 / 240]), np.array([10.0, 240]))
+    assert outcome(bb.Uniform(), world, rounds=20_000, batch=200, replicates=1000).wrong <= 0.05
+
+
 @pytest.mark.parametrize(
     ("world", "rule", "message"),
     [
