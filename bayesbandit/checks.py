@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
-import psutil
+
+from bayesbandit import machine
 
 MOST_ARMS = 1_000_000
 _ALWAYS_FITS = 2**26
@@ -44,6 +45,8 @@ def array(
         if given.dtype.kind in "cmM" or value is None:
             raise TypeError
         result = given.astype(np.float64)
+        if np.ma.is_masked(value):
+            result[value.mask] = np.nan
     except (TypeError, ValueError):
         raise TypeError(
             f"{name} must be a number or a rectangular array of numbers, but it is {brief(value)}."
@@ -158,10 +161,10 @@ def brief(value: Any) -> str:
 
 
 def memory(what: str, size: float, fix: str) -> None:
-    """Refuse work of `size` bytes that the machine cannot hold."""
-    if size > _ALWAYS_FITS and size > (limit := 0.75 * psutil.virtual_memory().total):
+    """Refuse work of `size` bytes that the job's memory cannot hold."""
+    if size > _ALWAYS_FITS and size > (limit := 0.75 * machine.memory()):
         raise MemoryError(
-            f"{what} would need {size / 1e9:,.1f} GB, and this machine can spare "
+            f"{what} would need {size / 1e9:,.1f} GB, and this job can spare "
             f"{limit / 1e9:.1f} GB. {fix}"
         )
 

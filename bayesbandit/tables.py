@@ -131,19 +131,20 @@ def check_lengths(columns: Mapping[str, Any]) -> None:
 
 
 def check_order(columns: Mapping[str, Any]) -> None:
-    """Refuse pandas objects that hold the same rows in different orders."""
-    indexed = {k: v.index for k, v in columns.items() if isinstance(v, _INDEXED)}
-    for name, index in list(indexed.items())[1:]:
+    """Refuse pandas objects whose rows do not line up, since rows are matched by position."""
+    indexed = {name: values for name, values in columns.items() if isinstance(values, _INDEXED)}
+    for name, values in list(indexed.items())[1:]:
         first, reference = next(iter(indexed.items()))
-        if (
-            not index.equals(reference)
-            and len(index) == len(reference)
-            and index.isin(reference).all()
-        ):
-            raise ValueError(
-                f"{name} and {first} have the same index in different orders. Align them, or pass "
-                ".to_numpy() to match rows by position."
-            )
+        if len(values) != len(reference) or values.index.equals(reference.index):
+            continue
+        if isinstance(reference, pd.Series) and values.index.tolist() == reference.tolist():
+            continue  # indexed by the very arms or ids that were given
+        is_shuffled = values.index.isin(reference.index).all()
+        how = "the same index in different orders" if is_shuffled else "different indexes"
+        raise ValueError(
+            f"{name} and {first} have {how}. Align them, or pass .to_numpy() to match rows by "
+            "position."
+        )
 
 
 def check_keys(key: str, keys: Any, name: str, values: Any, known: Container[Any] = ()) -> None:
@@ -201,7 +202,7 @@ def encoded(where: str, name: str, values: pd.Series, kept: np.ndarray) -> dict[
     """A column's `kept` rows as features: itself if numbers, or else one for each category."""
     if not isinstance(values.dtype, pd.CategoricalDtype):
         # Text that is mostly digits is numbers in a form that pandas did not read, not categories.
-        is_text = values.dtype.kind == "O"
+        is_text = values.dtype.kind in "OUST"
         if (
             not is_text
             or values[kept].astype(str).str.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?").mean() > 0.5

@@ -142,7 +142,7 @@ def _checked(mean: Any, sd: Any) -> tuple[Cumulants, checks.Labels]:
 
 
 def _call(function: Any, *arguments: Any) -> Any:
-    with jax.enable_x64(True):
+    with lanes.settings():
         result = jax.tree.map(np.array, lanes.jit(function)(*arguments))
     if any(np.isnan(part).any() for part in jax.tree.leaves(result)):
         raise ArithmeticError("The solver did not converge. Try solver='cvxpy'.")

@@ -253,7 +253,7 @@ def _anytime(
     if rule.bounds and pulls.basis is Basis.PROPENSITY:  # the bounds' sums have no baselines
         plain = rule.replace(bounds=None).evidence(pulls.arms, [control], pulls.basis)
     both = _BothWays(start, start.replace(low=-(start.low + start.width)), plain)
-    with jax.enable_x64(True):
+    with lanes.settings():
         found = _control_leads(walking.walk(both, pulls), depth, own_depth)
     lead, lower, least_base, most_base, gap, base = np.array(found)[:, 0]
     upper, method = -lead, f"anytime, {rule.method(pulls.basis, False)}"

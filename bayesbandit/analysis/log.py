@@ -102,6 +102,7 @@ def read(
             "log has no rows. Totals are not in a log: use the experiment's summary()."
         )
     _check_time_order(table, kept)
+    labels = _as_in_headings(labels, table.columns, names["probs"])
     table = tables.respelled(table, (f"{names['probs']}{label}" for label in labels))
 
     def numbers(role: str, name: str, support: Support | None = None) -> np.ndarray:
@@ -226,6 +227,19 @@ def _column(table: pd.DataFrame, name: str, role: str) -> pd.Series:
     return table[name]
 
 
+def _as_in_headings(labels: checks.Labels, headings: pd.Index, prefix: str) -> checks.Labels:
+    """Numeric labels as their `p_<arm>` columns spell them. Reading makes 10 of 10.0 and "010"."""
+    endings = [str(name).removeprefix(prefix) for name in headings if str(name).startswith(prefix)]
+    numbers = pd.to_numeric(pd.Series(endings, dtype=object), errors="coerce").astype(float)
+    spelt = {
+        number: number if str(number) == text else text
+        for number, text in zip(numbers.tolist(), endings, strict=True)
+    }
+    return tuple(
+        label if f"{prefix}{label}" in headings else spelt.get(label, label) for label in labels
+    )
+
+
 def _vector_columns(
     table: pd.DataFrame, kept: np.ndarray, labels: checks.Labels, prefix: str
 ) -> dict[str, Any]:
@@ -252,7 +266,8 @@ def _vector_columns(
         columns = [name for name in columns if name in pulled]
 
     def unpulled(text: str) -> Any:
-        return int(text) if isinstance(labels[0], int) and text.lstrip("-").isdigit() else text
+        is_number = isinstance(labels[0], int | float) and re.fullmatch(r"-?\d+(\.\d+)?", text)
+        return text if not is_number else float(text) if "." in text else int(text)
 
     return {name: pulled.get(name, unpulled(name.removeprefix(prefix))) for name in columns}
 

@@ -179,7 +179,7 @@ def _accumulate(
     size = max(1, _CHUNK_CELLS // arms)
     state = DR(arms), _Sums(np.zeros(arms), *(np.zeros((n, arms)) for n in (3, 3, 2)))
     known = log.probs is not None
-    with jax.enable_x64(True):
+    with lanes.settings():
         for first in range(0, reward.size, size):
             index = np.arange(first, first + size)
             valid, index = index < reward.size, np.minimum(index, reward.size - 1)

@@ -45,7 +45,7 @@ def replay(log: Log, policy: Policy, x: Any, names: Any, seed: int) -> np.ndarra
         horizon=max(1, size // arms),
         most_rows=size,
     )
-    with jax.enable_x64(True):
+    with lanes.settings():
         prepared = policy.prepare(problem).as_arrays()
         rows = log.arm.astype(np.int32), log.reward, x
         probs, diagnostics = jax.device_get(_run(prepared, space, rows, threefry.seed_key(seed)))

@@ -157,5 +157,5 @@ def visitors_needed(
 
 
 def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
-    with jax.enable_x64(True):
+    with lanes.settings():
         return jax.device_get(lanes.jit(function)(*arguments))

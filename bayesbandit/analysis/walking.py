@@ -68,7 +68,7 @@ def walk(running: Running, pulls: Pulls, position: int = 0) -> Running:
     closes = np.zeros(-(-(step[-1] + 1) // steps) * steps, bool)
     closes[step[stretch[1:] > stretch[:-1]]] = True
 
-    with jax.enable_x64(True):
+    with lanes.settings():
         for first in range(0, closes.size, steps):
             low, high = step.searchsorted([first, first + steps])
             places = (step[low:high] - first) * width + slot[low:high]

@@ -13,7 +13,7 @@ from bayesbandit.beliefs import marginals
 from bayesbandit.beliefs.conjugate import Conjugate
 from bayesbandit.core import Context, Rows
 from bayesbandit.tracing.coordinates import Coordinates, Frame
-from bayesbandit.tracing.linearity import mean_and_noise
+from bayesbandit.tracing.linearity import mean_and_noise, slopes
 
 
 class LinearGaussian(Conjugate):
@@ -121,12 +121,9 @@ class LinearGaussian(Conjugate):
         """Each row's mean at zero weights `[N]`, its noise `[N]`, and its features `[N, G, d]`."""
 
         def of_row(arm: Array, x: Array | None) -> tuple[Array, Array, Array]:
-            def mean(weights: Array) -> tuple[Array, Array]:
-                loc, noise = mean_and_noise(self.coordinates, weights, arm, x)
-                return loc[0], noise[0]
-
             zeros = jnp.zeros(self.coordinates.size)
-            (offset, noise), slope = jax.value_and_grad(mean, has_aux=True)(zeros)
+            (offset,), (noise,) = mean_and_noise(self.coordinates, zeros, arm, x)
+            slope = slopes(self.coordinates, arm, x)
             slope = slope if self.blocks is None else jnp.append(slope, 0)[self.blocks]
             return offset, noise, slope.reshape(self.shape)
 

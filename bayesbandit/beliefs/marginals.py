@@ -230,6 +230,10 @@ class StudentT(_OfLogOdds):
     def _order(self, offset: Array) -> Array:
         return self.loc + self.scale * jnp.sqrt(self.df) * jnp.sinh(offset / 2)
 
+    def _rough_quantiles(self, z: Array, coarse: bool) -> Array:
+        largest = float(jnp.finfo(z.dtype).max) ** 0.4  # a vague prior's quantiles overflow
+        return jnp.clip(super()._rough_quantiles(z, coarse), -largest, largest)
+
     def _offset(self, order: Array) -> Array:
         return 2 * jnp.arcsinh((order - self.loc) / (self.scale * jnp.sqrt(self.df)))
 

@@ -148,7 +148,8 @@ def _enumerate(program: Program) -> Cloud:
     def log_prior(value: Array) -> Array:
         sites = program.run_prior(lambda _: value.reshape(site.shape))
         return sum(
-            (log_density(sites[n]).sum() for n in (site.name, *program.factors)), jnp.zeros(())
+            (log_density(sites[n]).sum() for n in dict.fromkeys((site.name, *program.factors))),
+            jnp.zeros(()),
         )
 
     return Cloud.even(values).reweighted(jax.vmap(log_prior, 1)(values))

@@ -5,7 +5,6 @@ All are immutable pytrees, written for one replicate. Their numbers are array le
 compile nothing. Methods that take a `key` are traced by JAX; the others run once, in Python.
 """
 
-import copy
 import dataclasses
 import math
 from abc import abstractmethod
@@ -41,7 +40,9 @@ class Component(eqx.Module):
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         names = {field.name for field in dataclasses.fields(self)}
-        result = copy.copy(self)
+        # Not `copy.copy`: Equinox would keep the copy for ever, as one that is being initialised.
+        result = object.__new__(type(self))
+        vars(result).update(vars(self))
         for name, value in changes.items():
             if name not in names:
                 raise TypeError(

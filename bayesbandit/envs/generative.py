@@ -14,6 +14,7 @@ from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Spac
 from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.stationary import best_means, prepared_space, regret_metrics
 from bayesbandit.tracing import CheckedProgram, Latents, ModelError, Program
+from bayesbandit.tracing.effects import misdrawn_sites
 
 _PROBES = 256
 _SMALL_INTEGER = 100
@@ -46,7 +47,7 @@ class Generative(Environment):
         self.contexts = contexts
         if self.program.factors and len(self.latents) < len(self.program.latents):
             raise ModelError(
-                f"Site {self.program.factors[0]!r} adds a factor to the prior of "
+                f"Site {self.program.factors[0]!r} adds a factor, scale or mask to the prior of "
                 f"{self.program.source.name}, so its latents cannot be drawn. Give them all: "
                 "model.environment(truth={...})."
             )
@@ -100,13 +101,25 @@ class Generative(Environment):
             best = best_means(means, self.space)
         return self, rows._replace(reward=reward), regret_metrics(means, decision.arm, best)
 
+    def check_draws(self) -> None:
+        """Raise unless rewards are drawn from the density that they are fitted with."""
+        with lanes.settings():
+            is_misdrawn = np.asarray(_misdrawn(self.program, self.latents, self.contexts))
+        if is_misdrawn.any():
+            raise ModelError(
+                f"{self.program.source.name} cannot serve as an environment: site "
+                f"{self.program.likelihood_sites[is_misdrawn.argmax()]!r} is censored, scaled, a "
+                "factor or dependent on the reward, so rewards would be drawn from another density "
+                "than they are fitted with. Write a second model that only draws them."
+            )
+
     def _signal_to_noise(self, supports: list[Support]) -> float:
         exact = all(s.integer and max(-s.low, s.high) <= _SMALL_INTEGER for s in supports)
         if exact and self.contexts is None:
             return 0.0
         if not exact and any(support.values is not None for support in supports):
             return np.inf  # sums of a few fractions round the same way each time
-        with jax.enable_x64(True):
+        with lanes.settings():
             ratio, size = map(float, _extremes(self.program, self.latents, self.contexts))
         return size if exact else np.inf if np.isnan(ratio) else max(ratio, size)
 
@@ -118,6 +131,15 @@ def _instance(program: Program, truth: Latents, key: Array, replicate: Array) ->
         for name, value in jax.tree.map(jnp.asarray, truth).items()
     }
     return program.sample_prior(key, given)
+
+
+@lanes.jit
+def _misdrawn(program: Program, truth: Latents, contexts: Contexts | None) -> Array:
+    latent_key, x_key, reward_key = random.split(threefry.seed_key(0), 3)
+    x = None if contexts is None else contexts.draw(x_key)
+    return misdrawn_sites(
+        program, reward_key, _instance(program, truth, latent_key, jnp.int32(0)), x
+    )
 
 
 @lanes.jit
@@ -154,7 +176,7 @@ def _checked_truth(program: Program, truth: Any, labels: checks.Labels) -> Laten
         whole = sites[name].discrete and (array % 1 == 0).all()
         latents[name] = array.astype(np.int32) if whole else array
     if latents:
-        with jax.enable_x64(True):
+        with lanes.settings():
             for name, possible in _possible(program, latents).items():
                 if not possible:
                     raise ValueError(

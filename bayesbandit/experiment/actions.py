@@ -23,7 +23,7 @@ def best_actions(
     if not np.ptp(weights):
         draws, weights = draws[:, :_MOST_DRAWS], weights[:_MOST_DRAWS]
     weights = weights / weights.sum()
-    with jax.enable_x64(True):
+    with lanes.settings():
         arms, own = jax.device_get(_solve(Offered(space.as_arrays(), active), draws, means))
     chances = np.bincount(np.maximum(arms, 0).ravel(), ((arms >= 0) * weights).ravel(), active.size)
     best = np.where(arms >= 0, np.take_along_axis(draws, arms.clip(0), axis=0), 0).sum(axis=0)

@@ -20,7 +20,7 @@ from bayesbandit.experiment.ledger import Setup
 from bayesbandit.models import Model, fitting, observations
 from bayesbandit.models.binding import Binding
 from bayesbandit.policies import BeliefPolicy, Discounted
-from bayesbandit.policies.wrappers import restricted
+from bayesbandit.policies.wrappers import probs_of, restricted
 from bayesbandit.spaces import Offered
 
 _CHOICE_CELLS = 2**20
@@ -79,7 +79,7 @@ class Deployment:
             horizon=setup.horizon,
             live=True,
         )
-        with jax.enable_x64(True):
+        with lanes.settings():
             start = fitting.started(policy.prepare(problem), threefry.key_words(setup.seed, 0))
         self.binding: Binding | None = None
         models = [leaf for leaf in jax.tree.leaves(policy) if isinstance(leaf, Model)]
@@ -125,7 +125,7 @@ class Deployment:
             x,
             None,
         )
-        with jax.enable_x64(True):
+        with lanes.settings():
             return lanes.is_lanes(jax.eval_shape(lambda: inspect.unwrap(kernel)(*arguments)))
 
     def policy(self, state: State) -> Policy:
@@ -138,7 +138,7 @@ class Deployment:
         if self._is_iterative and ignores_order:
             rows = totals.pooled(rows, self.binding)
         rows, arrays = totals.as_pulls(rows, self.binding), state.arrays
-        with jax.enable_x64(True):
+        with lanes.settings():
             if self._is_iterative and len(rows):
                 keys = partial(threefry.key_words, self.setup.seed, 2, state.rows)
                 new = _unpacked(self.sites, *self._packed(rows, vectors, len(rows)))
@@ -189,7 +189,7 @@ class Deployment:
             index = np.minimum(np.arange(start, start + size), count - 1)
             return column[start] if size == 1 else lanes.Lanes(np.moveaxis(column[index], 0, -1))
 
-        with jax.enable_x64(True):
+        with lanes.settings():
             for start in range(0, count, size):
                 parts = [part(column, start) for column in columns]
                 result = kernel(state.arrays, self._clock(state, 0), per_arm, *parts)
@@ -271,6 +271,6 @@ def _kernels(structure: Any) -> _Kernels:
 
     return _Kernels(
         lanes.jit(update, static=(2,)),
-        choosing(lambda policy, *now: restricted(policy.probs(*now), now[2])),
+        choosing(lambda policy, *now: restricted(probs_of(policy, *now), now[2])),
         choosing(lambda policy, *now: jnp.atleast_1d(policy.act(*now).arm)),
     )

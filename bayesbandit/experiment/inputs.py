@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import numbers
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from bayesbandit.core import Support
 from bayesbandit.experiment.ledger import PENDING, Features, Ledger
 
 _ID = Support(0, 2**53, integer=True)
-_SCALARS = (int, float, str, np.generic, type(None), type(pd.NA))
+_SCALARS = (int, float, str, np.generic, type(None), type(pd.NA), numbers.Number)
 
 
 def labels(arms: Any) -> checks.Labels:

@@ -132,7 +132,8 @@ class Experiment:
         if count == 0:
             return records.choices(np.zeros(0, self._recorder.ledger.rows.dtype), (), None)
         with self._recorder.call() as ledger:
-            tables.check_order({"x": x, "available": available})
+            if hasattr(available, "columns"):
+                tables.check_order({"x": x, "available": available})
             features, standing = self._contexts(x, size)
             mask = inputs.available(available, count, ledger)
             rows, vectors = self._drawer.draw(standing, ledger, count, mask, features)

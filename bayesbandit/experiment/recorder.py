@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesbandit import checks, tables
+from bayesbandit import checks, lanes, tables
 from bayesbandit.core import Policy, Space, Support
 from bayesbandit.experiment.deployment import Deployment, State, modelled
 from bayesbandit.experiment.ledger import Call, Entry, Features, Ledger, Setup
@@ -98,7 +98,7 @@ class Recorder:
         binding = standing.deployment.binding
         if features and binding and binding.program.indexes_by_x and x.size:
             flat = x.reshape(-1, *features.shape)
-            with jax.enable_x64(True):
+            with lanes.settings():
                 observations.check_indices(binding.program, np.zeros(len(flat), "int32"), flat)
         return standing
 
@@ -143,6 +143,7 @@ class Recorder:
 
     @contextmanager
     def _opened(self, write: bool) -> Iterator[None]:
+        lanes.check_not_forked()
         with self._lock:
             if self.file is None or self._transaction is not None:
                 yield

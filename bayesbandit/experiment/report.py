@@ -4,11 +4,10 @@ import warnings
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, tables, threefry
+from bayesbandit import checks, lanes, tables, threefry
 from bayesbandit.analysis import AnalysisWarning
 from bayesbandit.core import Belief, Joint, Policy
 from bayesbandit.experiment.actions import best_actions
@@ -74,17 +73,23 @@ class Report:
             )
         return self.summarised(x, level, control)[0]
 
-    def summarised(self, x: Any, level: float, control: Any = None) -> tuple[pd.DataFrame, Joint]:
+    def summarised(
+        self, x: Any, level: float, control: Any = None, needs_draws: bool = False
+    ) -> tuple[pd.DataFrame, Joint]:
         deployment, state = self._fitted
         belief, active = _belief(deployment, state), self.ledger.active
         if any(
             held.engine.refit_every for held in fitting.particles(belief)
         ):  # its draws are stale
-            with jax.enable_x64(True):
+            with lanes.settings():
                 belief = fitting.settled(belief, self._keys)[0]
         arguments = belief, deployment.binding, self._keys(2, 0), self._context(x), level
-        table, joint = summarise(*arguments, control=control, available=active)
-        if self.standing.deployment and not is_single(space := self.standing.deployment.space):
+        space = (self.standing.deployment or deployment).space
+        needs_draws = needs_draws or not is_single(space)
+        table, joint = summarise(
+            *arguments, control=control, available=active, needs_draws=needs_draws
+        )
+        if not is_single(space):
             table = table.assign(
                 prob_best=best_actions(space, active, joint)[0], expected_loss=np.nan
             )
@@ -133,7 +138,7 @@ class Report:
                 context,
                 level,
             )
-            stages[seen[end - 1]] = table = summarise(*arguments, rough=True)[0]
+            stages[seen[end - 1]] = table = summarise(*arguments, rough=True, needs_draws=False)[0]
             is_pulled[piece["arm"]] = True
             table.loc[~is_pulled, ["mean", "lower", "upper"]] = np.nan
             table.index = self._shown
@@ -158,7 +163,7 @@ class Report:
         if what not in (kinds := ("posterior", "allocation", "history")):
             raise ValueError(f"what is {what!r}. {checks.suggestion(what, kinds)}")
         if what == "posterior":
-            table, joint = self.summarised(x, level)
+            table, joint = self.summarised(x, level, needs_draws=True)
             return plots.posteriors(table.set_axis(self._shown), joint, level, ax)
         if not (self.ledger.size if what == "allocation" else len(self.rows)):
             raise ValueError(f"There is no {what} to plot yet. Record some choices and rewards.")

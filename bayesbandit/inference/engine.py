@@ -105,8 +105,8 @@ class Engine(Component):
         return {}
 
     def count_chains(self) -> int:
-        """How many chains to present the draws as."""
-        return 4 if self.draws is not None and self.draws % 4 == 0 else 1
+        """How many chains to present the draws as. Only separate runs can vouch for each other."""
+        return 1
 
 
 def checked_draws(name: str, value: Any) -> int | None:

@@ -5,7 +5,7 @@ leaves the last to a handful of arms, and is several times slower for it. Here c
 for one replicate or particle, and each runs in its own SIMD lane.
 """
 
-from bayesbandit.lanes.compiling import TRACING, jit, on_cpu
+from bayesbandit.lanes.compiling import TRACING, check_not_forked, jit, on_cpu, settings
 from bayesbandit.lanes.mapping import vmap
 from bayesbandit.lanes.particles import over_keys, over_particles
 from bayesbandit.lanes.values import Lanes, is_lanes, one_lane, spread
@@ -13,12 +13,14 @@ from bayesbandit.lanes.values import Lanes, is_lanes, one_lane, spread
 __all__ = [
     "TRACING",
     "Lanes",
+    "check_not_forked",
     "is_lanes",
     "jit",
     "on_cpu",
     "one_lane",
     "over_keys",
     "over_particles",
+    "settings",
     "spread",
     "vmap",
 ]

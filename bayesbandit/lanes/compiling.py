@@ -1,7 +1,9 @@
 """`jax.jit` with the XLA settings under which mapped code is fast and right on a CPU."""
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -14,6 +16,28 @@ _ALWAYS_OFF = ("cpu-parallel-task-assigner",)  # our own threads fill the cores
 # Some XLA versions drop optimisation barriers before fusing. Keeping them rules out the pass that
 # compiles a tiny loop as one function, which is the better choice when arrays are tiny.
 _OFF_UNLESS_TINY = ("cse_barrier_expander", "small-while-loop-hoisting")
+# Our code broadcasts and promotes freely, and masks the NaN and infinities that it makes.
+_OUR_SETTINGS = (
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.debug_nans, False),
+    (jax.debug_infs, False),
+)
+
+
+def settings(float64: bool = True) -> AbstractContextManager[Any]:
+    """This precision in this thread, and none of the stricter checks that a user may have set."""
+    check_not_forked()
+    changes = [(setting, ours) for setting, ours in _OUR_SETTINGS if setting.value != ours]
+    return _changed([(jax.enable_x64, float64), *changes]) if changes else jax.enable_x64(float64)
+
+
+@contextmanager
+def _changed(changes: list[tuple[Any, Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for setting, value in changes:
+            stack.enter_context(setting(value))
+        yield
 
 
 def jit(function: Callable[..., Any], *, tiny: bool = False, static: tuple[int, ...] = ()) -> Any:
@@ -22,6 +46,25 @@ def jit(function: Callable[..., Any], *, tiny: bool = False, static: tuple[int, 
     Use it for every outermost call. It starts no backend until then.
     """
     return wraps(function)(lambda *values: _compiled(function, tiny, static, on_cpu())(*values))
+
+
+def check_not_forked() -> None:
+    if _forked_while_running:
+        raise RuntimeError(
+            "This process was forked after JAX had started, and would hang. Start workers with "
+            "multiprocessing.get_context('spawn'), or fork before the first use of bayesbandit, "
+            "and open any experiment in the worker."
+        )
+
+
+def _note_fork() -> None:
+    global _forked_while_running
+    _forked_while_running = _compiled.cache_info().currsize > 0
+
+
+_forked_while_running = False
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def on_cpu() -> bool:

@@ -75,6 +75,28 @@ def flatten(closed: Any) -> Graph:
     return Graph(inputs, kept[::-1], outputs)
 
 
+def bind(equation: Any, *operands: Any) -> list[Any]:
+    """Apply an equation's primitive as it is."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def evaluate(
+    graph: Graph, inputs: Sequence[Any], apply: Callable[[Operation, list[Any]], list[Any]]
+) -> list[Any]:
+    """The graph's outputs, with `apply(operation, operands)` doing each step."""
+    known = dict(zip(graph.inputs, inputs, strict=True))
+    for operation in graph.operations:
+        with operation.equation.ctx.manager:
+            results = apply(operation, [known.get(v, v.constant) for v in operation.inputs])
+        known.update(zip(operation.outputs, results, strict=True))
+    return [
+        known[value] if value in known else jax.numpy.asarray(value.constant, value.aval.dtype)
+        for value in graph.outputs
+    ]
+
+
 def _inline(closed: Any, inputs: Sequence[Value], operations: list[Operation]) -> list[Value]:
     jaxpr = closed.jaxpr
     values = dict(zip(jaxpr.invars, inputs, strict=True))

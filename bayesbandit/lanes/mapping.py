@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from bayesbandit.lanes import lapack
-from bayesbandit.lanes.graph import flatten
-from bayesbandit.lanes.operations import apply, apply_shared, bind
+from bayesbandit.lanes.graph import Operation, bind, evaluate, flatten
+from bayesbandit.lanes.operations import apply, apply_shared
 from bayesbandit.lanes.values import Lanes, count_lanes, is_lanes, one_lane, spread
 
 
@@ -35,29 +35,26 @@ def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _evaluate(closed: Any, arguments: Sequence[Any]) -> list[Any]:
     graph = flatten(closed)
-    known = dict(zip(graph.inputs, arguments, strict=True))
-    live = set(known)  # the rest are constants, which XLA should be free to fold
-    for equation, inputs, outputs in graph.operations:
+    live = set(graph.inputs)  # the rest are constants, which XLA should be free to fold
+
+    def step(operation: Operation, operands: list[Any]) -> list[Any]:
+        equation, inputs, outputs = operation
         if live.intersection(inputs):
             live.update(outputs)
-        operands = [known.get(value, value.constant) for value in inputs]
-        name = equation.primitive.name
-        with equation.ctx.manager:
-            if name in _CONTROL_FLOW and not equation.effects:
-                results = _CONTROL_FLOW[name](equation, operands)
-            elif lapack.is_risky(equation, operands):
-                results = lapack.in_turn(equation, partial(bind, equation), operands)
-            elif count_lanes(operands) is None:
-                results = apply_shared(equation, operands)
-            else:
-                results = apply(equation, operands)
-        for value, result in zip(outputs, results, strict=True):
-            stored = value.stored and value in live
-            known[value] = lax.optimization_barrier(result) if stored else result
-    return [
-        known[value] if value in known else jnp.asarray(value.constant, value.aval.dtype)
-        for value in graph.outputs
-    ]
+        if equation.primitive.name in _CONTROL_FLOW and not equation.effects:
+            results = _CONTROL_FLOW[equation.primitive.name](equation, operands)
+        elif lapack.is_risky(equation, operands):
+            results = lapack.in_turn(equation, partial(bind, equation), operands)
+        elif count_lanes(operands) is None:
+            results = apply_shared(equation, operands)
+        else:
+            results = apply(equation, operands)
+        return [
+            lax.optimization_barrier(result) if value.stored and value in live else result
+            for value, result in zip(outputs, results, strict=True)
+        ]
+
+    return evaluate(graph, arguments, step)
 
 
 def _varying(closed: Any, varies: Sequence[bool]) -> list[bool]:

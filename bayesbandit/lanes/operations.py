@@ -7,17 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bayesbandit.lanes.graph import ELEMENTWISE, REDUCTIONS
+from bayesbandit.lanes.graph import ELEMENTWISE, REDUCTIONS, bind
 from bayesbandit.lanes.values import Lanes, count_lanes, is_lanes, spread
 
 _SHORT_TABLE, _FOLD = 16, 64
-
-
-def bind(equation: Any, *operands: Any) -> list[Any]:
-    """Apply an equation's primitive as it is."""
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
 
 
 def apply_shared(equation: Any, operands: Sequence[Any]) -> list[Any]:
@@ -94,7 +87,7 @@ def _lookup(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | N
     ):
         return None
     entries = table.data if is_lanes(table) else jnp.asarray(table)
-    index = index.data.reshape(*equation.outvars[0].aval.shape, lanes)
+    index = _wide(index.data.reshape(*equation.outvars[0].aval.shape, lanes))
     if shape[0] > _SHORT_TABLE:
         # In the flat table, which `jax.vmap` would first transpose.
         cell = jnp.clip(index, 0, shape[0] - 1).astype("int32")
@@ -105,6 +98,11 @@ def _lookup(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | N
     for position in range(1, shape[0]):
         result = jnp.where(index >= position, entries[position], result)
     return [result]
+
+
+def _wide(index: Any) -> Any:
+    """In a narrow type, the table's length would wrap round."""
+    return index if index.dtype.itemsize >= 4 else index.astype("int32")
 
 
 def _slice(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any] | None:
@@ -159,7 +157,7 @@ def _add_entries(equation: Any, operands: Sequence[Any], lanes: int) -> list[Any
     ):
         return None
     target, index, updates = (spread(operand, lanes).data for operand in operands)
-    index = index.reshape(updates.shape)
+    index = _wide(index.reshape(updates.shape))
     cell = index.astype("int32") * lanes + lax.broadcasted_iota(
         "int32", index.shape, index.ndim - 1
     )

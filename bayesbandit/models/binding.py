@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesbandit import checks
+from bayesbandit import checks, lanes
 from bayesbandit.beliefs.exact import exact_belief
 from bayesbandit.beliefs.particles import Particles
 from bayesbandit.beliefs.weighted import Hypotheses
@@ -110,7 +110,7 @@ class Binding:
             site = program.run_prior(plausible)[program.observed[0].name]
             found.append(type(distributions.unwrapped(site["fn"])))
 
-        with jax.enable_x64(True):
+        with lanes.settings():
             jax.eval_shape(trace)
         return found[0]
 

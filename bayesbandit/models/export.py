@@ -27,6 +27,8 @@ class Draws:
         self.program, self.latents, self.chains = binding.program, latents, chains
         self.key, self.x_names = key, x_names
         self.labels = pd.Index(list(binding.labels), tupleize_cols=False).to_numpy()
+        if self.labels.dtype == object:  # a netCDF file holds only numbers or only text
+            self.labels = np.array([str(label) for label in binding.labels], object)
         self.count = len(next(iter(latents.values())))
 
     def as_posterior(
@@ -123,5 +125,10 @@ def _container(groups: dict[str, xr.Dataset]) -> Any:
         warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 once a day
         import arviz
 
-    tree = xr.DataTree.from_dict(groups)
+    def renamed(group: xr.Dataset) -> xr.Dataset:
+        """`handlers.scope` joins names by slashes, which a tree reads as paths."""
+        names = map(str, {*group.variables, *group.dims})
+        return group.rename({name: name.replace("/", ".") for name in names if "/" in name})
+
+    tree = xr.DataTree.from_dict({name: renamed(group) for name, group in groups.items()})
     return arviz.from_datatree(tree) if hasattr(arviz, "from_datatree") else tree

@@ -32,7 +32,7 @@ def identity(parts: Mapping[str, Any], bindings: Sequence[Binding]) -> dict[str,
     for number, binding in enumerate(bindings, 1):
         model = "the model's" if number == 1 else f"model {number}'s"
         rewards = {site: _possible(support) for site, support in binding.checked.supports.items()}
-        with jax.enable_x64(True):
+        with lanes.settings():
             probed = jax.device_get(_probe(binding.program, rewards))
         found[f"{model} sites"] = str(sorted(probed))
         found |= {f"{model} {name}": values.tolist() for name, values in probed.items()}

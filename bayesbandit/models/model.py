@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, tables
+from bayesbandit import checks, lanes, tables
 from bayesbandit.core import Belief, Environment, Problem, Space
 from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.generative import Generative
@@ -42,6 +42,8 @@ class Model:
     >>> Model(clicks, arms=["control", "short", "bold"])
     Model(clicks, arms=['control', 'short', 'bold']): conjugate (Beta-Bernoulli)
     """
+
+    _is_ready_made = False
 
     def __init__(
         self, fn: Callable[..., Any], arms: Any, params: Mapping[str, Any] | None = None
@@ -113,19 +115,23 @@ class Model:
             The actions allowed.
         """
         labels = self._required_labels("to serve as an environment")
+        contexts = None
         if context is None:
             binding = self._bind(labels, None, True, "Use model.environment(context=...).")
-            return Generative(binding.checked, labels, truth, space, None)
-        contexts = Contexts(context, len(labels))
-        checked = self._bind(labels, contexts.shape, contexts.per_arm).checked
-        return Generative(checked, labels, truth, space, contexts)
+        else:
+            contexts = Contexts(context, len(labels))
+            binding = self._bind(labels, contexts.shape, contexts.per_arm)
+        world = Generative(binding.checked, labels, truth, space, contexts)
+        if not self._is_ready_made:  # the check costs a compilation
+            world.check_draws()
+        return world
 
     def belief(self, problem: Problem, inference: Any = "auto") -> Belief:
         """The prior over a problem's arms, in the form that `inference` updates."""
         binding = self.binding(problem)
         self._check_rewards(problem, binding)
         rows = max((problem.horizon or 0) * problem.space.slots, problem.most_rows)
-        with jax.enable_x64(True):
+        with lanes.settings():
             return binding.belief(inference, 0 if problem.live else rows, thorough=problem.live)
 
     def binding(self, problem: Problem) -> Binding:
@@ -203,7 +209,7 @@ class Model:
         key = (labels, x_shape, x_per_arm) if self._source.takes("x") else (labels, None, True)
         if key not in self._bindings:
             try:
-                with jax.enable_x64(True):
+                with lanes.settings():
                     checked = check_contract(*self._program_parts(*key), len(labels), key[1])
                     self._bindings[key] = Binding(checked, labels)
             except (TypeError, AttributeError, IndexError, AssertionError) as error:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import checkify
 
 from bayesbandit import checks, lanes, tables
 from bayesbandit.core import Support
@@ -13,6 +12,7 @@ from bayesbandit.inference.history import Columns
 from bayesbandit.models import fitting
 from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Program
+from bayesbandit.tracing.contract import index_error
 
 
 class Population(NamedTuple):
@@ -57,14 +57,14 @@ def read_context(binding: Binding, x: Any, names: tables.Names) -> Any:
     features = tables.features("x", x, names)[0]
     if features.shape not in (shape, (1, *shape), (len(labels), *shape)):
         if features.shape[1:] == shape and len(features):
-            with jax.enable_x64(True):
+            with lanes.settings():
                 features = read_design(binding, [labels[0]] * len(features), features, None)[1]
             return Population(features, np.ones(len(features)))
         raise ValueError(
             f"x must have shape {shape}, or {(len(labels), *shape)} with a row for each arm, but "
             f"it has shape {features.shape}."
         )
-    with jax.enable_x64(True):
+    with lanes.settings():
         return read_design(binding, labels, np.broadcast_to(features, (len(labels), *shape)), None)[
             1
         ]
@@ -106,7 +106,7 @@ def read_rewards(
                 lambda c, n=size: np.resize(c, (n, *c.shape[1:])),
                 (arm, x, filled(binding, rewards)),
             )
-            with jax.enable_x64(True):
+            with lanes.settings():
                 seen = np.asarray(_unmasked(program, *rows)[site])[: arm.size]
         rewards[site] = tables.numbers(site, values, supports[site], seen)
     return rewards
@@ -138,6 +138,6 @@ def check_indices(program: Program, arm: np.ndarray, x: np.ndarray) -> None:
             f"{program.source.name} indexes by x, so x must hold whole numbers from 0, but row "
             f"{whole.argmin()} has {x[whole.argmin()]}."
         )
-    run = checkify.checkify(lambda p, *rows: p.row_means(p.sites({}, *rows)), checkify.index_checks)
-    if (message := run(program, arm, x)[0].get()) is not None:
+    error = index_error(lambda p, *rows: p.row_means(p.sites({}, *rows)), program, arm, x)
+    if (message := error.get()) is not None:
         raise ValueError(f"{program.source.name} indexes past the end of an array by x: {message}")

@@ -54,14 +54,14 @@ class Posterior:
     @classmethod
     def before_data(cls, binding: Binding, inference: Any, seed: int, names: tables.Names) -> Self:
         """The prior."""
-        with jax.enable_x64(True):
+        with lanes.settings():
             belief = binding.belief(inference, 0, thorough=True)
             belief = fitting.started(belief, threefry.key_words(seed, 0, 0, 0))
         return cls(binding, belief, binding.describe(inference), seed, names)
 
     def update(self, arm: Any, reward: Any, x: Any = None) -> Self:
         """The posterior after more rows, given as to `Model.fit`."""
-        with jax.enable_x64(True):
+        with lanes.settings():
             new = observations.read(self._binding, arm, reward, x, self.x_names)
             if new.arm.size == 0:
                 return self
@@ -80,7 +80,7 @@ class Posterior:
     def samples(self) -> dict[str, np.ndarray]:
         """Equally weighted draws of each latent site, with the draws first."""
         places = self._binding.proof.places if self._binding.proof else None
-        with jax.enable_x64(True):
+        with lanes.settings():
             draws = lanes.jit(draw_latents, static=(2,))(self._settled, self._key(1), places)
         return {name: np.moveaxis(np.asarray(values), -1, 0) for name, values in draws.items()}
 
@@ -96,7 +96,7 @@ class Posterior:
         features = observations.read_context(self._binding, x, self.x_names)
         if isinstance(features, observations.Population):
             raise ValueError("x must be one row of features, or a row for each arm.")
-        with jax.enable_x64(True):
+        with lanes.settings():
             draws = lanes.jit(expected)(self._program, latents, features)
         return pd.DataFrame(np.asarray(draws).T, columns=tables.arm_index(self.labels))
 
@@ -117,7 +117,7 @@ class Posterior:
             `difference` from it and the median `lift`, which is the difference as a share of the
             control's mean. Both have intervals.
         """
-        table = self._summarised(x, level, control)[0]
+        table = self._summarised(x, level, control, needs_draws=False)[0]
         table.insert(0, "n", self._counts)
         return table
 
@@ -138,8 +138,8 @@ class Posterior:
         """
         from bayesbandit.models import export
 
-        belief, statistics, chains = self._settled, {}, 4
-        with jax.enable_x64(True):
+        belief, statistics, chains = self._settled, {}, 1
+        with lanes.settings():
             if isinstance(belief, Particles):
                 chains = belief.engine.count_chains()
                 statistics = belief.engine.statistics(belief.state) if self._counts.any() else {}
@@ -151,7 +151,7 @@ class Posterior:
         """These draws and their predictions for some rows, in ArviZ's groups for a prior."""
         from bayesbandit.models import export
 
-        with jax.enable_x64(True):
+        with lanes.settings():
             rows = observations.read_design(self._binding, arm, x, self.x_names)
             return export.Draws(
                 self._binding, self.samples, 1, self._key(3), self.x_names
@@ -166,10 +166,18 @@ class Posterior:
     def _counts(self) -> np.ndarray:
         return np.bincount(self.data.arm, minlength=len(self.labels)) + self._unlisted
 
-    def _summarised(self, x: Any, level: float, control: Any) -> tuple[pd.DataFrame, Joint]:
+    def _summarised(
+        self, x: Any, level: float, control: Any, needs_draws: bool = True
+    ) -> tuple[pd.DataFrame, Joint]:
         features = observations.read_context(self._binding, x, self.x_names)
         return summarise(
-            self._settled, self._binding, self._key(2), features, level, control=control
+            self._settled,
+            self._binding,
+            self._key(2),
+            features,
+            level,
+            control=control,
+            needs_draws=needs_draws,
         )
 
     def _key(self, purpose: int, step: int = 0) -> np.ndarray:
@@ -178,7 +186,7 @@ class Posterior:
     @cached_property
     def _settled(self) -> Belief:
         """The belief, with equal weights on its draws."""
-        with jax.enable_x64(True):
+        with lanes.settings():
             belief, troubles = fitting.settled(self._belief, self._key)
         fitting.warn(self._program.source.name, troubles, 4)
         return belief

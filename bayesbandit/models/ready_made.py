@@ -26,6 +26,8 @@ _UNBOUNDED = ("mean", "values")
 class ReadyMade(Model):
     """A model whose `params` are sized for the arms when those become known."""
 
+    _is_ready_made = True
+
     def __init__(self, fn: Callable[..., Any], arms: Any, **params: Any) -> None:
         self.fn, self.params, self._source = fn, {}, shared_source(fn)
         self.labels = None if arms is None else checks.labels(arms)

@@ -20,7 +20,7 @@ from bayesbandit.tracing.conjugacy import assemble
 
 FEWEST_DRAWS = 4000
 _MOST_DRAWS, _CELLS = 2**18, 2**23
-_COMPARED_DRAWS = 2**15
+_COMPARED_DRAWS, _FEWEST_MAXIMA = 2**15, 32
 _POPULATION_CELLS = 2**30
 
 
@@ -34,16 +34,20 @@ def summarise(
     control: Any = None,
     available: np.ndarray | None = None,
     rough: bool = False,
+    needs_draws: bool = True,
 ) -> tuple[pd.DataFrame, Joint]:
     """The columns of `Posterior.summary` but `n`, and the draws behind them.
 
-    `x` is `[K, ...]`, or a `Population`. Only arms that are `available` can be best.
+    `x` is `[K, ...]`, or a `Population`. Only arms that are `available` can be best. Unless it
+    `needs_draws`, thousands of independent arms get only enough to place their maximum.
     """
     tail, labels = (1 - checks.level(level)) / 2, binding.labels
     base = None if control is None else checks.position("control", control, labels)
     width = max(len(labels), belief.width)
-    count = FEWEST_DRAWS if rough else int(np.clip(_CELLS // width, FEWEST_DRAWS, _MOST_DRAWS))
-    with jax.enable_x64(True):
+    is_separate = belief.has_independent_arms() and not (needs_draws or control is not None)
+    fewest = _FEWEST_MAXIMA if is_separate else FEWEST_DRAWS
+    count = int(np.clip(_CELLS // width, fewest, FEWEST_DRAWS if rough else _MOST_DRAWS))
+    with lanes.settings():
         source = belief
         if isinstance(x, Population):
             places, rows = binding.proof and binding.proof.places, _thinned(x, binding, rough)
@@ -147,11 +151,14 @@ def _summarise(
     else:
         best = contest.wins().sum(axis=1)
     losses = jnp.maximum(contest.draws.max(axis=0) - joint.draws, 0)
+    loss = (losses * joint.weights).sum(axis=1)
+    if 0 < count < FEWEST_DRAWS:  # exact means make up for the few draws
+        loss = jnp.maximum(loss + sampled.mean() - arms.mean(), 0)
     columns = (
         arms.mean(),
         arms.sd(),
         *jax.vmap(quantiles.upper)(jnp.array([1 - tail, tail])),
         best,
-        (losses * joint.weights).sum(axis=1),
+        loss,
     )
     return columns, joint

@@ -1,6 +1,7 @@
 """Policies made from other policies."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -83,7 +84,7 @@ class Discounted(Wrapper):
         return super().reset(key).forget(jnp.ones(()))
 
     def probs(self, key: Array, context: Context, space: Space) -> Array:
-        return self.policy.probs(key, context, space)
+        return probs_of(self.policy, key, context, space)
 
     def update(self, key: Array, rows: Rows) -> Self:
         assert rows.round is not None
@@ -141,7 +142,7 @@ class WithPropensities(Wrapper):
         return super().reset(inner_key).replace(key=jax.random.key_data(own_key))
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
-        probs = self.policy.probs(threefry.wrap(self.key), context, space)
+        probs = probs_of(self.policy, threefry.wrap(self.key), context, space)
         floor = self.floor * (self.seen + 1) ** -self.decay * even_probs(space)
         return draw_from(key, floored(restricted(probs, space), floor))
 
@@ -151,6 +152,12 @@ class WithPropensities(Wrapper):
         return updated.replace(
             seen=self.seen + rows.weights.sum(), key=jax.random.key_data(own_key)
         )
+
+
+def probs_of(policy: Policy, key: Array, context: Context, space: Space) -> Array:
+    """`policy.probs`, even if the policy keeps a field of that name."""
+    method = policy.probs if callable(policy.probs) else partial(Policy.probs, policy)
+    return method(key, context, space)
 
 
 def restricted(probs: Array, space: Space) -> Array:
@@ -181,6 +188,6 @@ class SelfPlay(Wrapper):
         *side_keys, draw_key = random.split(key, 3)
         strategies = []
         for side, side_key in zip(("row", "column"), side_keys, strict=True):
-            probs = self.policy.probs(side_key, context, space.replace(side=side))
+            probs = probs_of(self.policy, side_key, context, space.replace(side=side))
             strategies.append(probs.reshape(space.rows, space.columns).sum(axis=int(side == "row")))
         return draw_from(draw_key, jnp.outer(strategies[0], strategies[1]).ravel())

@@ -19,6 +19,7 @@ from bayesbandit.experiment.storage import File, Transaction
 from bayesbandit.models.fitting import padded_size
 from bayesbandit.policies import AdditiveThompson
 from bayesbandit.policies.architectures import MOST_TRIALS, Searcher
+from bayesbandit.searching.fingerprints import fingerprints
 from bayesbandit.searching.proposing import Exhausted, Options, Proposer
 from bayesbandit.spaces import Product
 
@@ -84,7 +85,8 @@ class Search:
         self._ledger, self._proposer, self._lock = Ledger(), Proposer(self.space), threading.RLock()
         self._file = None if path is None else File(path)
         self._state, self._learned = self._prepared(1), 0
-        goal = {"search": "minimize" if minimize else "maximize"}
+        goal: dict[str, Any] = {"search": "minimize" if minimize else "maximize"}
+        goal |= {} if path is None else fingerprints(self.space)
         setup = Setup(self._seed, self.space.labels, None, identity=goal)
         with self._call() as transaction:
             if not self._ledger.calls:
@@ -102,7 +104,7 @@ class Search:
             tried = set(map(tuple, self._options().tolist()))
             proposals: list[Options] = []
             for number in range(first, first + count):
-                with jax.enable_x64(True):
+                with lanes.settings():
                     words = threefry.key_words(self._seed, number)
                     weights, may_repeat = jax.device_get(_weights(state, words))
                     try:
@@ -218,10 +220,8 @@ class Search:
             "status": np.where(waits, "pending", np.where(np.isnan(scores), "failed", "done")),
             "error": [calls[call - 1].details if call else None for call in rows["rewarded"]],
         }
-        for slot, (name, own) in enumerate(self.space.choices.options.items()):
-            columns[f"slot_{name}" if name in columns else name] = [
-                own[i] for i in options[:, slot]
-            ]
+        for name, column in self.space.columns(options).items():
+            columns[f"slot_{name}" if name in columns else name] = column
         return pd.DataFrame(columns).rename_axis("trial")
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -241,6 +241,7 @@ class Search:
 
     @contextmanager
     def _call(self, write: bool = True) -> Iterator[Transaction | None]:
+        lanes.check_not_forked()
         with (
             self._lock,
             self._file.transaction(self._ledger, write) if self._file else nullcontext() as held,
@@ -294,7 +295,7 @@ class Search:
         rows, options = self._firsts(), self._options().astype(np.int32)
         scores = np.nan_to_num(self._sign * rows["reward"][:, 0], nan=-np.inf)
         scored = np.flatnonzero(rows["rewarded"] > learned)
-        with jax.enable_x64(True):
+        with lanes.settings():
             for number in np.flatnonzero(rows["call"] > learned):
                 state = _proposed(state, options[number])
             for number in scored[rows["rewarded"][scored].argsort()]:
@@ -331,11 +332,16 @@ def _mismatch(stored: Setup, given: Setup) -> str | None:
     goal = (stored.identity or {}).get("search")
     if goal is None:
         return "an experiment. Open it with Experiment"
-    if stored.identity != given.identity:
+    old, new = stored.identity or {}, given.identity or {}
+    if goal != new["search"]:
         return f"a search with another goal. Pass minimize={goal == 'minimize'}"
     if stored.labels != given.labels:
         differing = sorted(set(stored.labels) ^ set(given.labels), key=str) or "their order"
         return f"a search with another space (it differs in {checks.brief(differing)}). Give that"
+    if changed := [
+        name.partition("\n")[0] for name in old if new.get(name, old[name]) != old[name]
+    ]:
+        return f"a search whose options {checks.brief(changed)} had other settings. Give those"
     return None
 
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import time
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from bayesbandit.models import identity
 
 FORMAT = 1
 SAVE_SECONDS = 30.0
+_CLAIM_SECONDS = 5.0
 _RULE = "stop.control"  # a setting that the stopping rule of 0.1.0 lacked
 
 Arrays = dict[str, np.ndarray]
@@ -52,7 +54,7 @@ class Checkpoint:
             self.folder.mkdir(parents=True, exist_ok=True)
             if any(self.folder.glob("[!.]*")) and not about.exists():
                 raise StorageError(f"{self.folder} holds other files. Give a new folder.")
-            stored: Any = json.loads(about.read_bytes()) if about.exists() else {"format": FORMAT}
+            stored = _claimed(about, {"format": FORMAT, "study": given})
             if stored["format"] > FORMAT:
                 raise StorageError(f"{self.folder} has a newer format. Upgrade bayesbandit.")
             known = stored.get("study", {})
@@ -118,6 +120,23 @@ class Checkpoint:
         except (zipfile.BadZipFile, EOFError, ValueError, KeyError, TypeError) as error:
             fix = "Delete it, to play that block again" if file.suffix == ".npz" else None
             raise StorageError(f"{file} is damaged. {fix or 'Give a new folder'}.") from error
+
+
+def _claimed(file: Path, own: dict[str, Any]) -> Any:
+    """What the file holds, which is `own` if this process is the first to make it."""
+    try:
+        with file.open("xb") as stream:
+            stream.write(json.dumps(own).encode())
+            stream.flush()
+            os.fsync(stream.fileno())
+    except FileExistsError:
+        deadline = time.monotonic() + _CLAIM_SECONDS
+        while not file.stat().st_size and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not file.stat().st_size:  # its maker died before writing
+            file.unlink(missing_ok=True)
+            return _claimed(file, own)
+    return json.loads(file.read_bytes())
 
 
 @cache

@@ -122,5 +122,5 @@ def together(what: Callable[[], int]) -> Iterator[None]:
 def _from_all(array: np.ndarray) -> np.ndarray:
     from jax.experimental.multihost_utils import process_allgather
 
-    with jax.enable_x64(True):
+    with lanes.settings():
         return np.asarray(process_allgather(array))

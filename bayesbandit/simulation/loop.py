@@ -134,7 +134,10 @@ def advance(
 
 
 def _diagnostics(state: State) -> dict[str, Array]:
-    return state.policy.diagnostics() | (state.watch.diagnostics() if state.watch else {})
+    own, watched = state.policy.diagnostics(), state.watch.diagnostics() if state.watch else {}
+    if taken := sorted(own.keys() & watched.keys()):
+        raise ValueError(f"stop= reports {taken[0]!r} itself. Rename the policy's diagnostic.")
+    return own | watched
 
 
 def _play_batch(plan: Plan, state: State, step: Array, rounds: Array) -> tuple[State, Rows]:

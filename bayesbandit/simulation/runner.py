@@ -105,7 +105,7 @@ class Run:
             state = loop.begin(plan, loop.draw_instances(plan, i, environment, seed), *others)
             return loop.advance(plan, state, i, i[None], i, i)
 
-        with jax.enable_x64(True), lanes.TRACING:
+        with lanes.settings(), lanes.TRACING:
             traced = jax.jit(play).trace(*parts, np.int32(0), np.zeros(2, np.uint32))
             code = traced.lower(lowering_platforms=("cpu",)).as_text().encode()
         return checkpoints.digest(code, *jax.tree.leaves(parts))
@@ -114,10 +114,10 @@ class Run:
         """Play these replicates to the end, asking `should_stop` between calls."""
         plan, study, devices = self.plan, self.study, self.study.devices
         with jax.default_device(devices.first):
-            with jax.enable_x64(True):
+            with lanes.settings():
                 firsts, seed = devices.firsts(block.start, plan), threefry.key_words(study.seed)
                 instances = devices.call(loop.draw_instances, plan, firsts, study.environment, seed)
-            with jax.enable_x64(plan.float64):
+            with lanes.settings(plan.float64):
                 players = self.policy, study.space, self.watches
                 state = devices.call(loop.begin, plan, instances, *players)
                 (state, step), saved = self._unpaused(block, state), time.perf_counter()

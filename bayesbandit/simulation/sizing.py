@@ -1,10 +1,9 @@
 """How many replicates to play side by side. Results never depend on it."""
 
 import math
-import os
 from typing import NamedTuple
 
-from bayesbandit import lanes
+from bayesbandit import lanes, machine
 from bayesbandit.simulation.loop import Plan
 
 _CACHE_CELLS, _MOST_LANES, _FEWEST_LANES = 20_480, 2048, 64
@@ -40,8 +39,7 @@ def count_workers(devices: int = 1) -> int:
     """
     if not lanes.on_cpu():
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // devices)
+    return max(1, machine.cores() // devices)
 
 
 def make_plan(shape: Shape, hands: int, log: bool, float64: bool) -> Plan:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from bayesbandit import checks
+from bayesbandit import checks, lanes
 from bayesbandit.analysis import StopRule
 from bayesbandit.core import Belief, Environment, Policy, Problem
 from bayesbandit.inference import FitWarning
@@ -93,7 +93,7 @@ def simulate(
     _check_memory(problem, len(named), replicates, marks.size, batch, log)
     rule = None if stop is None else watching.fitted_rule(stop, problem)
 
-    with jax.enable_x64(True):
+    with lanes.settings():
         world = environment.prepare(replicates, rounds).as_arrays()
         prepared = {name: _prepared(name, policy, problem) for name, policy in named.items()}
     checks.memory("The environment's buffers", 24.0 * world.stored, "Lower rounds or the delay.")

@@ -1,6 +1,5 @@
 """Architectures: one option in each of some named slots."""
 
-import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -69,9 +68,7 @@ class Product(Space):
                 )
             checks.count(f"the number of options for {name!r}", len(given), most=100_000)
             options[name] = given.tolist() if hasattr(given, "tolist") else list(given)
-            if pd.Index(
-                [o if isinstance(o, str) else _text(o) for o in options[name] if not callable(o)]
-            ).has_duplicates:
+            if pd.Index([_distinct(option) for option in options[name]]).has_duplicates:
                 raise ValueError(f"slots[{name!r}] lists an option twice. Give each once.")
         self.choices, self.allowed = _Choices(options, feasible), None
         self.sizes = tuple(map(len, options.values()))
@@ -120,9 +117,17 @@ class Product(Space):
     def table(self) -> pd.DataFrame:
         """Every architecture, feasible or not, with the last slot changing fastest."""
         checks.count("the number of architectures to list", self.size, most=MOST_LISTED)
-        return pd.DataFrame(
-            itertools.product(*self.choices.options.values()), columns=[*self.choices.options]
-        )
+        indices = np.unravel_index(np.arange(self.size), self.sizes)
+        return pd.DataFrame(self.columns(np.transpose(indices)))
+
+    def columns(self, options: np.ndarray) -> dict[str, Any]:
+        """By slot, the options at the indices `[N, slots]`, with the types that they had."""
+        found = {}
+        for (name, own), chosen in zip(self.choices.options.items(), options.T, strict=True):
+            column = pd.Series(np.fromiter(own, object, len(own)), dtype=object)
+            is_alike = len({*map(type, own)}) == 1
+            found[name] = (column.infer_objects() if is_alike else column).take(chosen)
+        return {name: column.reset_index(drop=True) for name, column in found.items()}
 
     def prepare(self, arms: int) -> "Product":
         if arms != self.arms:
@@ -175,6 +180,11 @@ class Product(Space):
     def __repr__(self) -> str:
         count = f"{self.size:,}" if self.size < 1e9 else f"about 1e{math.log10(self.size):.0f}"
         return f"Product({self.slots} slots, {count} architectures)"
+
+
+def _distinct(option: Any) -> str:
+    """Options are the same if they print alike, with any addresses of the objects in them."""
+    return f"object {id(option)}" if callable(option) else str(option)
 
 
 def _text(option: Any) -> str:

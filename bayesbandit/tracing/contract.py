@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,17 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import checkify
+from jax.lax import GatherScatterMode
 from numpyro.distributions import constraints
 
 from bayesbandit import checks, lanes
 from bayesbandit.core import Support
+from bayesbandit.lanes import graph
 from bayesbandit.tracing import distributions
+from bayesbandit.tracing.effects import check_effects
 from bayesbandit.tracing.program import (
     EXPECTED,
+    ModelError,
     Program,
     Site,
     Sites,
     Source,
+    is_weighted,
     log_density,
     plausible,
     site_shape,
@@ -30,10 +35,6 @@ from bayesbandit.tracing.program import (
 
 _FEW, _MORE = 5, 7  # numbers of rows to trace with
 _REWARD_LINE = 'numpyro.sample("reward", dist.Normal(mean[arm], 1), obs=reward)'
-
-
-class ModelError(ValueError):
-    """A model that cannot be used as a bandit."""
 
 
 class CheckedProgram(NamedTuple):
@@ -52,6 +53,7 @@ class _Seen(NamedTuple):
     density_shape: tuple[int, ...]
     holds_reward: bool
     masked: bool
+    weighted: bool
 
 
 def check_contract(
@@ -138,6 +140,7 @@ def _inspect(
         overrides_mean=mean_shape is not None,
     )
     given = _check_observing(program)
+    check_effects(program)
     _check_mean(program)
     _check_discrete(program)
     factors = [name for name in given if given[name].observed and name not in observed]
@@ -149,7 +152,8 @@ def _inspect(
     ]
     return program.replace(
         has_masks=any(given[name].masked for name in observed),
-        factors=tuple(name for name in factors if name not in per_row),
+        factors=tuple(name for name in factors if name not in per_row)
+        + tuple(site.name for site in program.latents if given[site.name].weighted),
         row_factors=tuple(per_row),
     )
 
@@ -174,6 +178,7 @@ def _sketch(
                 jnp.shape(log_density(site)),
                 site["value"] is rewards.get(name),
                 distributions.mask(site["fn"]) is not True,
+                is_weighted(site),
             )
         for name in difflib.get_close_matches(EXPECTED, sites, cutoff=0.9) * (
             EXPECTED not in sites
@@ -302,11 +307,33 @@ def _probe(program: Program) -> Any:
             "prior": jnp.broadcast_to(sum(priors), arm.shape),
         }
 
-    error, together = checkify.checkify(evaluate, errors=checkify.index_checks)(arm, x, reward)
+    error, together = index_error(evaluate, arm, x, reward), evaluate(arm, x, reward)
     alone = jax.vmap(evaluate)(*jax.tree.map(lambda column: column[:, None], (arm, x, reward)))
     bounds = {name: _bounds(first[name]["fn"], second[name]["fn"]) for name in reward}
     alone = {name: value[:, 0] for name, value in alone.items()}
     return error, (together, alone, bounds, _illegal_arguments(first, second))
+
+
+def index_error(function: Callable[..., Any], *arguments: Any) -> checkify.Error:
+    """Any index past the end of an array, unless the code says what to do there, as by a `mode`."""
+    flat = graph.flatten(jax.make_jaxpr(function)(*arguments))
+
+    def apply(operation: graph.Operation, operands: list[Any]) -> list[Any]:
+        equation = operation.equation
+        if equation.primitive.name != "gather":
+            return graph.bind(equation, *operands)
+        mode, fill = equation.params["mode"], equation.params["fill_value"]
+        has_fill = mode == GatherScatterMode.FILL_OR_DROP and abs(fill or 0) < 2**31 - 1
+        if mode == GatherScatterMode.CLIP or has_fill:
+            axes = list(equation.params["dimension_numbers"].start_index_map)
+            last = np.subtract(operation.inputs[0].aval.shape, equation.params["slice_sizes"])[axes]
+            operands[1] = jnp.clip(operands[1], 0, last).astype(operation.inputs[1].aval.dtype)
+        return graph.bind(equation, *operands)
+
+    run = checkify.checkify(
+        lambda *given: graph.evaluate(flat, given, apply), checkify.index_checks
+    )
+    return run(*jax.tree.leaves(arguments))[0]
 
 
 def _illegal_arguments(first: Sites, second: Sites) -> dict[tuple[str, str], Array]:

@@ -20,7 +20,7 @@ from numpyro.distributions import biject_to
 from bayesbandit.core import Component
 from bayesbandit.tracing import distributions, forms
 from bayesbandit.tracing.contract import ModelError
-from bayesbandit.tracing.program import Latents, Program, log_density
+from bayesbandit.tracing.program import Latents, Program, drawn_density, log_factor
 
 
 class Frame(NamedTuple):
@@ -136,14 +136,14 @@ class Coordinates(Component):
             free, value = plain[name], transform(plain[name])
             stretch = transform.log_abs_det_jacobian(free, value).sum()
             jacobians[name] = stretch + standard.log_jacobian(free)
-            prior = distributions.unwrapped(site["fn"])
-            if site["scale"] is None and isinstance(standard, _Triangular):
+            prior = distributions.unwrapped(site["fn"], masks=True)
+            if isinstance(standard, _Triangular):
                 densities[name] = dist.Normal().log_prob(framed[name]).sum()
-            elif site["scale"] is None and type(prior) in _FREE_DENSITIES:
+            elif type(prior) in _FREE_DENSITIES:
                 density = _FREE_DENSITIES[type(prior)](prior, free).sum()
                 densities[name] = density + standard.log_jacobian(free)
             else:
-                densities[name] = log_density(site | {"value": value}).sum() + jacobians[name]
+                densities[name] = drawn_density(site | {"value": value}) + jacobians[name]
             return value
 
         sites = self.program.run_prior(value_of)
@@ -154,7 +154,7 @@ class Coordinates(Component):
             jnp.concatenate([framed[name].ravel() for name in names]),
             jnp.stack([densities[name] for name in names]),
             sum(jacobians.values(), jnp.zeros(())),
-            jnp.array([log_density(sites[name]).sum() for name in self.program.factors], float),
+            jnp.array([log_factor(sites[name]) for name in self.program.factors], float),
         )
 
     def _split(self, vector: Array) -> dict[str, Array]:

@@ -70,6 +70,17 @@ def mask(distribution: Any) -> Any:
     return outer._mask & mask(outer.base_dist) if type(outer) is dist.MaskedDistribution else True
 
 
+def log_prob(distribution: Any, value: Array) -> Array:
+    """NumPyro rules out values beyond a bound only while its validation is on. This always does."""
+    base, density = unwrapped(distribution, masks=True), distribution.log_prob(value)
+    bounds = [getattr(base.support, end, 0) for end in ("lower_bound", "upper_bound")]
+    if base._validate_args or all(isinstance(bound, int | float) for bound in bounds):
+        return density
+    is_inside = base.support(value) | jnp.logical_not(mask(distribution))
+    events = tuple(range(jnp.ndim(density), is_inside.ndim))
+    return jnp.where(is_inside.all(axis=events), density, -jnp.inf)
+
+
 def base_support(distribution: Any) -> Any:
     """The constraint on a distribution's values, without `to_event`."""
     support = distribution.support

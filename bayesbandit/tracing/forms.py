@@ -3,12 +3,14 @@
 Trying values would not do: it misses a clip that is rarely reached, or a branch rarely taken.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
 from bayesbandit.lanes import graph
@@ -23,7 +25,7 @@ _MOVES = frozenset(
     transpose unstack""".split()
 )
 _SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "pad"})
-_POWERS = frozenset({"sqrt", "rsqrt", "integer_pow", "square"})
+_ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
 _ROW_WISE = graph.ELEMENTWISE | graph.REDUCTIONS | _MOVES - {"rev"} | {"dot_general", "gather"}
 
 
@@ -42,6 +44,8 @@ class Form(NamedTuple):
         It depends on the rewards, on other rows or on the row's position.
     rerouted
         Which latents it reads depends on x.
+    signed
+        It depends on a latent that can be negative, whose sign a root would lose.
     """
 
     latent: bool = False
@@ -50,6 +54,7 @@ class Form(NamedTuple):
     contextual: bool = False
     tangled: bool = False
     rerouted: bool = False
+    signed: bool = False
 
     @property
     def constant(self) -> bool:
@@ -122,15 +127,10 @@ def _analyse(program: Program, rows: int) -> tuple[dict[str, SiteForm], list[Any
     closed, shapes = jax.make_jaxpr(trace, return_shape=True)(*(tree for tree, _ in arguments))
     flat = graph.flatten(closed)
     given = [form for tree, form in arguments for _ in jax.tree.leaves(tree)]
-    known = dict(zip(flat.inputs, given, strict=True))
-
-    def form_of(value: graph.Value) -> Form:
-        return known.get(value, Form(tangled=rows in value.aval.shape))
-
-    code = []
+    for index, name in enumerate(sorted(arguments[1][0]), len(jax.tree.leaves(program))):
+        given[index] = Form(latent=True, signed=kinds[name][0] is dist.Normal)
+    form_of, code = value_forms(flat, given, rows), []
     for operation in flat.operations:
-        form = _propagate(operation, [form_of(value) for value in operation.inputs], rows)
-        known.update(dict.fromkeys(operation.outputs, form))
         literals = [str(v.constant) for v in operation.inputs if _is_literal(v)]
         code.append((operation.equation.primitive.name, literals))
     results = iter(flat.outputs)
@@ -143,12 +143,27 @@ def _analyse(program: Program, rows: int) -> tuple[dict[str, SiteForm], list[Any
     return forms, code
 
 
+def value_forms(
+    flat: graph.Graph, given: list[Form], rows: int = -1
+) -> Callable[[graph.Value], Form]:
+    """The form of any value in a graph, from those of its inputs. `rows` is the row axis's size."""
+    known = dict(zip(flat.inputs, given, strict=True))
+
+    def form_of(value: graph.Value) -> Form:
+        return known.get(value, Form(tangled=rows in value.aval.shape))
+
+    for operation in flat.operations:
+        form = _propagate(operation, [form_of(value) for value in operation.inputs], rows)
+        known.update(dict.fromkeys(operation.outputs, form))
+    return form_of
+
+
 def _is_literal(value: graph.Value) -> bool:
     return value.constant is not None and value.aval.shape == ()
 
 
 def _propagate(operation: graph.Operation, forms: list[Form], rows: int) -> Form:
-    affine, monomial = _preserves(operation, [form.latent for form in forms])
+    affine, monomial = _preserves(operation, forms)
     latent, name = any(form.latent for form in forms), operation.equation.primitive.name
     choosers = forms[1:] if name in graph.LOOKUPS else forms[:1] if name == "select_n" else []
     return Form(
@@ -159,24 +174,36 @@ def _propagate(operation: graph.Operation, forms: list[Form], rows: int) -> Form
         tangled=any(form.tangled for form in forms) or _mixes_rows(operation, rows),
         rerouted=any(form.rerouted for form in forms)
         or (latent and any(form.contextual for form in choosers)),
+        signed=any(form.signed for form in forms),
     )
 
 
-def _preserves(operation: graph.Operation, latent: list[bool]) -> tuple[bool, bool]:
+def _preserves(operation: graph.Operation, forms: list[Form]) -> tuple[bool, bool]:
     """Whether an operation keeps affine operands affine, and monomials monomial."""
-    name = operation.equation.primitive.name
+    name, latent = operation.equation.primitive.name, [form.latent for form in forms]
     if name in _MOVES or (name in graph.LOOKUPS and not any(latent[1:])):
         return True, True
     if name == "select_n":
         return not latent[0], not latent[0]
     if name == "convert_element_type":
-        exact = jnp.issubdtype(operation.outputs[0].aval.dtype, jnp.floating)
+        exact = operation.outputs[0].aval.dtype in (np.float32, np.float64)
         return exact, exact
     if name in ("mul", "dot_general"):
         return not all(latent), name == "mul"
     if name == "div":
         return not latent[1], True
-    return name in _SUMS, name in _POWERS or (name == "pow" and not latent[1])
+    if name in ("integer_pow", "square") or name in _ROOTS or (name == "pow" and not latent[1]):
+        power = _power(operation)
+        return power == 1, not forms[0].signed or power % 1 == 0
+    return name in _SUMS, False
+
+
+def _power(operation: graph.Operation) -> float:
+    """The exponent, or NaN if it is not written in the code."""
+    name = operation.equation.primitive.name
+    if name == "pow":
+        return float(operation.inputs[1].constant) if _is_literal(operation.inputs[1]) else np.nan
+    return _ROOTS.get(name, operation.equation.params.get("y", 2))
 
 
 def _mixes_rows(operation: graph.Operation, rows: int) -> bool:

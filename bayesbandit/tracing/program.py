@@ -23,6 +23,10 @@ Sites = dict[str, dict[str, Any]]
 EXPECTED = "expected_reward"
 
 
+class ModelError(ValueError):
+    """A model that cannot be used as a bandit."""
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """A function and its untraced keyword arguments.
@@ -60,7 +64,7 @@ class Program(Component):
     latents: tuple[Site, ...] = eqx.field(static=True, default=())
     observed: tuple[Site, ...] = eqx.field(static=True, default=())
     factors: tuple[str, ...] = eqx.field(static=True, default=())
-    """Other observed sites, which belong to the prior."""
+    """Other observed sites, which belong to the prior, and latents under a scale or mask."""
     row_factors: tuple[str, ...] = eqx.field(static=True, default=())
     """Other observed sites with one density for each row, which belong to the likelihood."""
     has_masks: bool = eqx.field(static=True, default=False)
@@ -193,8 +197,26 @@ class Program(Component):
 
 def log_density(site: dict[str, Any]) -> Array:
     """The log density of a sample site's value, entry by entry."""
-    density = site["fn"].log_prob(site["value"])
+    density = distributions.log_prob(site["fn"], site["value"])
     return density if site["scale"] is None else site["scale"] * density
+
+
+def is_weighted(site: dict[str, Any]) -> bool:
+    """Whether a scale or mask makes a site's density differ from the one that it draws from."""
+    return site["scale"] is not None or distributions.mask(site["fn"]) is not True
+
+
+def drawn_density(site: dict[str, Any]) -> Array:
+    """The total log density of a site's value, without any scale or mask."""
+    if not is_weighted(site):
+        return log_density(site).sum()
+    return distributions.log_prob(distributions.unwrapped(site["fn"], True), site["value"]).sum()
+
+
+def log_factor(site: dict[str, Any]) -> Array:
+    """What one of the `factors` adds to the log density that the prior is drawn from."""
+    whole = log_density(site).sum()
+    return whole if site["is_observed"] else whole - drawn_density(site)
 
 
 def site_shape(site: dict[str, Any]) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Literal
 
-from bayesbandit.lanes.operations import bind
+from bayesbandit.lanes.graph import bind
 
 
 class Stages(NamedTuple):
