@@ -12,7 +12,7 @@ from tests import trends
 from tests.benchmarks.measuring import Row, seconds
 from tests.trends import DAYS, POLICIES, REWARDS, SHAPES
 
-RUNS, DAILY = 1000, 2000
+RUNS, DAILY, LIVE_DAILY = 1000, 1000, 3000
 BETA = bb.models.BetaBernoulli()
 
 
@@ -117,7 +117,7 @@ def long_unequal_arms():
         yield Row(f"Normal, sds 50 and 400, {name}: coverage", 100 * found.difference, "%", 93)
 
 
-def _live_runs(name, policy, day, arms=3, truth=0.0, days=14):
+def _live_runs(name, policy, day, arms=3, truth=0.0, days=7):
     """`day(live, number, rng)` serves one day. Tied arms, or the first is best."""
     wrong = []
 
@@ -137,10 +137,12 @@ def _live_runs(name, policy, day, arms=3, truth=0.0, days=14):
 
 def long_retiring():
     def day(live, number, rng):
-        if number in (3, 6, 9):  # the worst-looking of five tied arms goes
-            live.remove_arm(live.summary()["mean"][live.arms].idxmin())
-        visits = live.choose(DAILY)
-        live.observe(visits.id, rng.random(DAILY) < 0.05 * (1 + number / 13))
+        if number in (1, 3, 5):  # the worst-looking of five tied arms goes
+            live.remove_arm(
+                live.log(probs=False).groupby("arm").reward.mean().reindex(live.arms).idxmin()
+            )
+        visits = live.choose(LIVE_DAILY)
+        live.observe(visits.id, rng.random(LIVE_DAILY) < 0.05 * (1 + number / 6))
 
     for name, make in POLICIES.items():
         yield from _live_runs(f"Retiring, doubling, {name}", make(BETA), day, 5)
@@ -148,10 +150,10 @@ def long_retiring():
 
 def long_contexts():
     def day(effects, live, number, rng):
-        segment = rng.integers(2, size=DAILY)
-        visits = live.choose(DAILY, np.eye(2)[segment])
-        rate = 0.1 * (1 + number / 13) + np.array(effects)[visits.arm, segment]
-        live.observe(visits.id, rng.random(DAILY) < rate)
+        segment = rng.integers(2, size=LIVE_DAILY)
+        visits = live.choose(LIVE_DAILY, np.eye(2)[segment])
+        rate = 0.1 * (1 + number / 6) + np.array(effects)[visits.arm, segment]
+        live.observe(visits.id, rng.random(LIVE_DAILY) < rate)
 
     uneven = trends.BySegment(np.array([[0.5, 0.5], [0.95, 0.05]]))
     policy = bb.WithPropensities(uneven, floor=0)
