@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from bayesbandit import lanes
-from bayesbandit.analysis.cells import quotient
-from bayesbandit.analysis.evidence import Evidence
+from bayesbandit.analysis.cells import pair_weight, quotient
+from bayesbandit.analysis.evidence import Evidence, Sums
 from bayesbandit.core import Component
 
 MOST_IN_FOCUS = 12
@@ -133,8 +133,13 @@ def focused(question: Question, read: Callable[[tuple[int, ...]], Evidence]) -> 
     if arms <= MOST_IN_FOCUS:
         return read(tuple(range(arms)))
     anchor = max(int(question.control), 0)
-    ranks = in_float64(Evidence.ranks, read((anchor, anchor)))
-    leader = int(np.flatnonzero(active)[ranks[active].argmax()])
+    anchored = read((anchor, anchor))
+    leader = int(np.flatnonzero(active)[in_float64(Evidence.ranks, anchored)[active].argmax()])
+    if not anchored.basis.has_contexts:
+        # Among close arms the leader often changes, and each new one would read all the rows.
+        sketch, has_close_rival = in_float64(_sketched, question, anchored, np.int32(leader))
+        if has_close_rival:
+            return sketch
     for _ in range(_LEADERS_TRIED):
         evidence = read((leader, anchor))
         sums = jax.tree.map(lambda a, b: (a + b)[0], evidence.closed, evidence.open)
@@ -143,6 +148,27 @@ def focused(question: Question, read: Callable[[tuple[int, ...]], Evidence]) -> 
             break
         leader = int(leads.argmin())
     return evidence
+
+
+def _sketched(question: Question, evidence: Evidence, leader: Array) -> tuple[Evidence, Array]:
+    """Evidence whose first row is a guess at the leader's, from each arm's own rewards; and whether
+    some rival is within a standard error there. If so, it can forecast but never name the leader.
+    """
+    (count, _, squares), offsets = evidence.earlier.closed, evidence.earlier.offsets
+    weight = pair_weight(count[leader], count)
+    gain, squares = (
+        weight * (offsets[leader] - offsets),
+        weight * quotient(squares.sum(), count.sum()),
+    )
+    guess = Sums(weight, gain, squares, 0, squares / 2, squares, weight, 0)
+    sums = Sums._make(
+        None if kept is None else kept.at[0].set(guessed)
+        for kept, guessed in zip(evidence.sums, guess, strict=True)
+    )
+    is_close = gain + weight * question.margin / evidence.width < jnp.sqrt(squares)
+    is_rival = question.active & (jnp.arange(count.size) != leader)
+    focus, nothing = evidence.focus.at[0].set(leader), jax.tree.map(jnp.zeros_like, sums)
+    return evidence.replace(focus=focus, closed=sums, open=nothing), (is_close & is_rival).any()
 
 
 def judged(question: Question, evidence: Evidence, pending: np.ndarray) -> Verdict:

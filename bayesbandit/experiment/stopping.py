@@ -6,6 +6,7 @@ import numpy as np
 
 from bayesbandit.analysis import StopRule, verdict
 from bayesbandit.analysis.cells import Basis
+from bayesbandit.analysis.evidence import Evidence
 from bayesbandit.analysis.stopping import CONSTANT_RATES
 from bayesbandit.core import Support
 from bayesbandit.experiment.actions import best_actions
@@ -55,10 +56,14 @@ def by_rule(
         raise ValueError(f"The control {rule.control!r} is retired. Use a rule without control=.")
 
     def read(whole: bool) -> Progress:
-        evidence = verdict.focused(
-            question, lambda focus: readers.read(ledger, rule, basis, focus, whole).evidence
-        )
-        return readers.read(ledger, rule, basis, tuple(evidence.focus.tolist()), whole)
+        found: list[Progress] = []
+
+        def evidence_on(focus: tuple[int, ...]) -> Evidence:
+            found.append(readers.read(ledger, rule, basis, focus, whole))
+            return found[-1].evidence
+
+        evidence = verdict.focused(question, evidence_on)
+        return found[-1]._replace(evidence=evidence)
 
     # A reward's delay may depend on its value. So read up to the first pending row, and then also
     # all rows, with each pending reward at its worst.

@@ -70,6 +70,18 @@ def test_only_changed_rows_are_read(monkeypatch):
     assert 0 < sum(walked) <= 600
 
 
+def test_close_rivals_among_many_arms_are_forecast_without_another_reading():
+    live, days = even(30), 0
+    live.update(list(range(30)), trials=500, successes=[50] * 17 + [55] + [50] * 12)
+    advice = live.recommend()
+    assert len(live._readers._readers) == 1
+    while not live.recommend():
+        live.update(list(range(30)), trials=1000, successes=[100] * 17 + [110] + [100] * 12)
+        days += 1
+    assert live.recommend().arm == 17
+    assert advice.visitors == pytest.approx(30_000 * days, rel=0.2)
+
+
 def test_a_reward_that_never_comes_counts_as_the_worst():
     live, rng = even(), np.random.default_rng(0)
     live.choose(20)

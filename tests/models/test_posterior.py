@@ -159,7 +159,8 @@ def test_to_arviz(engine):
     )
     assert ("diverging" in statistics) == (engine != "smc")
     with warnings.catch_warnings(action="ignore"):
-        assert az.summary(data, var_names=["rate"], round_to="none").r_hat.max() < 1.05
+        r_hat = az.summary(data, var_names=["rate"], round_to="none").r_hat
+    assert r_hat.isna().all() if engine == "smc" else r_hat.max() < 1.05
 
 
 def test_arviz_can_plot_and_compare_an_exact_posterior(figures):
