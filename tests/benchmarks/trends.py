@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import bayesbandit as bb
 from tests import trends
@@ -149,9 +150,13 @@ def long_retiring():
 
 
 def long_contexts():
-    def day(effects, live, number, rng):
-        segment = rng.integers(2, size=LIVE_DAILY)
-        visits = live.choose(LIVE_DAILY, np.eye(2)[segment])
+    def day(effects, live, number, rng, in_turns=False):
+        if in_turns:  # top-two is slow on many rows of features, so segments come 150 at a time
+            segment = np.arange(LIVE_DAILY) // 150 % 2
+            visits = pd.concat([live.choose(150, np.eye(2)[each]) for each in segment[::150]])
+        else:
+            segment = rng.integers(2, size=LIVE_DAILY)
+            visits = live.choose(LIVE_DAILY, np.eye(2)[segment])
         rate = 0.1 * (1 + number / 6) + np.array(effects)[visits.arm, segment]
         live.observe(visits.id, rng.random(LIVE_DAILY) < rate)
 
@@ -159,11 +164,10 @@ def long_contexts():
     policy = bb.WithPropensities(uneven, floor=0)
     misleading = partial(day, [[0, 0], [0.02, -0.04]])
     yield from _live_runs("Two segments, +2 and -4 points", policy, misleading, 2, -0.01)
-    tied = partial(day, [[0, 0], [0.03, -0.03], [-0.03, 0.03]])
+    effects, model = [[0, 0], [0.03, -0.03], [-0.03, 0.03]], bb.models.LinearGaussian(0.3, 0.35)
     for name, make in POLICIES.items():
-        yield from _live_runs(
-            f"Segments, doubling, {name}", make(bb.models.LinearGaussian(0.3, 0.35)), tied
-        )
+        tied = partial(day, effects, in_turns=name == "top-two")
+        yield from _live_runs(f"Segments, doubling, {name}", make(model), tied)
 
 
 def long_other_logs():
