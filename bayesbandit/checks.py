@@ -1,7 +1,12 @@
 """Checks on users' arguments. Each error names the argument and says what it should be."""
 
 import difflib
+import inspect
+import itertools
+import traceback
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Set
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -113,27 +118,49 @@ def is_named(arms: Labels) -> bool:
     return arms != tuple(range(len(arms)))
 
 
-def by_label(value: Any) -> Mapping[Hashable, Any] | None:
-    """A dict, or a pandas Series whose index is not just 0, 1, 2, as a mapping; otherwise None."""
+def by_label(value: Any, arms: Labels = ()) -> Mapping[Hashable, Any] | None:
+    """`value` as a mapping if it is labelled, or None if it is read by position.
+
+    Dicts and pandas Series are labelled. The exception is a Series whose index is 0, 1, 2 and so
+    on, where those numbers are not the `arms`.
+    """
     if isinstance(value, Mapping):
         return value
     if hasattr(value, "index") and hasattr(value, "items") and value.ndim == 1:
-        return dict(value.items()) if is_named(labels(value.index)) else None
+        index = labels(value.index)
+        return dict(value.items()) if is_named(index) or set(index) == set(arms) else None
     return None
 
 
 def aligned(name: str, value: Any, arms: Labels, strict: bool = True) -> Any:
-    """`value`, in the arms' order if it is labelled by arm.
+    """`value`, in the arms' order if it is labelled by arm. A DataFrame may be, on either axis.
 
     One that has no arm among its labels is read by position, unless it is `strict` and both it and
     the arms have names.
     """
-    if (named := by_label(value)) is None:
+    if hasattr(value, "reindex") and value.ndim == 2:
+        axes = [axis for axis in (0, 1) if _are_the_arms(value.axes[axis], arms)]
+        return value.reindex(list(arms), axis=axes[-1]) if axes else value
+    if (named := by_label(value, arms)) is None:
         return value
     names_arms = any(isinstance(label, str) for label in named) or isinstance(value, Mapping)
     if named.keys().isdisjoint(arms) and not (strict and names_arms and is_named(arms)):
         return list(named.values()) if isinstance(value, Mapping) else np.asarray(value)
     return _in_arm_order(name, named, arms)
+
+
+def is_by_arm(table: Any, arms: Labels) -> bool:
+    """Whether a table's rows are arms, and not visitors: whether it is indexed by the arms.
+
+    Where those are 0, 1, 2 and so on, as visitors' rows are too, the index must have a name.
+    """
+    if not (hasattr(table, "reindex") and table.ndim == 2 and _are_the_arms(table.index, arms)):
+        return False
+    return table.index.name is not None or set(arms) != set(range(len(arms)))
+
+
+def _are_the_arms(axis: Any, arms: Labels) -> bool:
+    return len(axis) == len(arms) and set(axis) == set(arms)
 
 
 def position(name: str, label: Any, arms: Labels) -> int:
@@ -158,6 +185,14 @@ def brief(value: Any) -> str:
     """A repr short enough for a message."""
     text = repr(value)
     return text if len(text) <= 100 else text[:97] + "..."
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """A warning that points at the user's own line."""
+    package = str(Path(__file__).parent)
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(package), frames)
+    warnings.warn(message, category, stacklevel=1 + len(list(own)))
 
 
 def memory(what: str, size: float, fix: str) -> None:

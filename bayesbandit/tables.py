@@ -55,13 +55,23 @@ def numbers(
     if bad.any():
         row = int(bad.argmax())
         value = given[row : row + 1].tolist()[0]
-        hint = " Read the file with decimal=',' or thousands=',' if need be." * ("," in str(value))
         wanted = f"at most {LARGEST:g} in size" if good[row] else support
         raise ValueError(
             f"{name} must be {wanted}, but row {row} has {value!r} ({bad.sum():,} such in all). "
-            f"Correct such rows.{hint}"
+            f"{_advice(value, np.isnan(result).all())}"
         )
     return result if where is True else np.where(where, result, np.nan)
+
+
+def _advice(value: Any, are_all_bad: bool) -> str:
+    """What to do about a value that is not a usable number."""
+    if np.ndim(value):
+        return "Give one number for each row, and a column of its own to each part."
+    if isinstance(value, str) and "," in value:
+        return "Read the file with decimal=',' or thousands=',', or correct such rows."
+    if isinstance(value, str) and are_all_bad:
+        return "If these are categories, encode them as numbers, as pd.get_dummies does."
+    return "Correct such rows."
 
 
 def arm_index(labels: Iterable[Any], name: str | None = "arm") -> pd.Index:
@@ -73,13 +83,6 @@ def as_html(caption: str, table: pd.DataFrame) -> str:
     """A table for a notebook, under a caption that is HTML already. Dollars are not mathematics."""
     body = table.to_html(float_format="{:.4g}".format, max_rows=60)
     return f'<div class="tex2jax_ignore mathjax_ignore"><p>{caption}</p>{body}</div>'
-
-
-def is_by_arm(table: Any, labels: checks.Labels) -> bool:
-    """Whether this is a DataFrame with a row for each arm, by name."""
-    if not isinstance(table, pd.DataFrame) or len(table) != len(labels):
-        return False
-    return checks.is_named(labels) and set(table.index) == set(labels)
 
 
 def arm_indices(values: Any, labels: checks.Labels, positions: bool = True) -> np.ndarray:

@@ -6,12 +6,15 @@ from decimal import Decimal
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import optax
 import pandas as pd
 import pytest
 from scipy import integrate, stats
 
 import bayesbandit as bb
+from bayesbandit.beliefs import marginals
 from tests.running import beta
 
 
@@ -113,3 +116,83 @@ def test_a_search_notices_that_its_options_changed(make, tmp_path):
     for rates in ((0.2, 0.1), (0.1, 0.3)):
         with pytest.raises(ValueError, match="had other settings"):
             opened(*rates)
+
+
+def test_labels_that_look_like_positions_are_labels():
+    arms, by_arm = [2, 0, 1], pd.Series([10.0, 20, 30])
+    prior = bb.models.BetaBernoulli(by_arm, 10)
+    for model in (prior, prior.with_params(beta=10)):
+        live = bb.Experiment(bb.Thompson(model), arms, seed=0)
+        np.testing.assert_allclose(live.summary()["mean"][[0, 1, 2]], [1 / 2, 2 / 3, 3 / 4])
+    assert live.probabilities(available=by_arm > 25)[2] == 1
+    assert bb.envs.Gaussian(by_arm, by_arm, arms=arms).sd.tolist() == [30, 10, 20]
+    for means in (by_arm, by_arm.to_frame().T):
+        assert np.ravel(bb.envs.Gaussian(means, arms=arms).means).tolist() == [30, 10, 20]
+    assert bb.envs.Gaussian(by_arm, arms=[1, 2, 3]).means.tolist() == [10, 20, 30]
+    stars = pd.DataFrame([[1, 3], [3, 1]], index=["b", "a"])
+    model = bb.models.DirichletCategorical([0, 1], stars, arms=["a", "b"])
+    np.testing.assert_allclose(model.fit([], []).summary()["mean"], [0.25, 0.75])
+
+
+class Confident(bb.Belief):
+    alpha: jax.Array
+    beta: jax.Array
+
+    def update(self, key, rows):
+        wins, count = rows.sum_by_arm(rows.reward, 2), rows.sum_by_arm(1, 2)
+        return self.replace(alpha=self.alpha + wins, beta=self.beta + count - wins)
+
+    def sample(self, key, context):
+        return jax.random.beta(key, self.alpha, self.beta)
+
+    def marginals(self, context):
+        return marginals.Beta(self.alpha, self.beta)
+
+
+def test_a_summary_is_of_the_users_own_belief():
+    live = bb.Experiment(bb.Thompson(Confident(np.full(2, 500.0), np.ones(2))), 2, seed=0)
+    live.update([1], [0])
+    np.testing.assert_allclose(live.summary()["mean"], [500 / 501, 500 / 502])
+    with pytest.raises(ValueError, match="belief of your own"):
+        live.to_arviz()
+
+
+@pytest.mark.parametrize(
+    ("policy", "successes"),
+    [
+        (bb.IDS(bb.models.BetaBernoulli()), [10, 10, 10]),
+        (bb.IDS(bb.models.BetaBernoulli([1, 1.001, 1.002])), [10, 10, 10]),
+        (bb.Thompson(bb.models.DirichletCategorical([0, 1, 2])), [10, 10, 10]),
+    ],
+    ids=["IDS", "IDS with near ties", "sampled Thompson"],
+)
+def test_equal_arms_share_a_batch_equally(policy, successes):
+    live = bb.Experiment(policy, 3, seed=0)
+    live.update([0, 1, 2], trials=100, successes=successes)
+    assert live.choose(3000).arm.value_counts().between(800, 1200).all()
+    assert abs(live.probabilities() - 1 / 3).max() < (0.06 if "1.001" in repr(policy) else 0.02)
+
+
+def trials(arm, x, reward=None):
+    rate = numpyro.sample("rate", dist.Beta(1, 1).expand([2]))
+    numpyro.sample("reward", dist.Binomial(x[:, 0], rate[arm]), obs=reward)
+
+
+def vector(arm, reward=None):
+    mean = numpyro.sample("mean", dist.Normal().expand([2, 3]))
+    numpyro.sample("reward", dist.MultivariateNormal(mean[arm], np.eye(3)), obs=reward)
+
+
+def test_errors_give_the_row_and_the_real_fix():
+    rows, model = ([0, 1, 1], [13, 12, 1], [[20], [10], [10]]), bb.Model(trials, 2)
+    for learn in (model.fit, bb.Experiment(bb.Thompson(model), seed=0).update):
+        with pytest.raises(ValueError, match="12 in row 1, where the model allows only 0 to 10"):
+            learn(*rows)
+    with pytest.raises(ValueError, match="categories, encode them"):
+        model.fit([0], [1], {"region": ["north"]})
+    with pytest.raises(bb.ModelError, match="Give each part a site"):
+        bb.Model(vector, 2)
+    with pytest.raises(ValueError, match="a column of its own"):
+        bb.models.NormalNormal(arms=2).fit([0, 1], [[1, 2], [2, 3]])
+    with pytest.raises(ValueError, match="several parts, add a column"):
+        bb.estimate({"arm": [0, 1], "bought": [0, 1], "amount": [0, 9], "propensity": [0.5, 0.5]})

@@ -220,9 +220,12 @@ def _check_time_order(table: pd.DataFrame, kept: np.ndarray) -> None:
 
 def _column(table: pd.DataFrame, name: str, role: str) -> pd.Series:
     if name not in table:
+        advice = "If the names look wrong, check the file's separator and header row."
+        if role == "reward" and "arm" in table:
+            advice = "If a reward has several parts, add a column that combines them."
         raise ValueError(
             f"log has no column {name!r}. {checks.suggestion(name, table.columns)} Name it with "
-            f"{role}=. If the names look wrong, check the file's separator and header row."
+            f"{role}=. {advice}"
         )
     return table[name]
 

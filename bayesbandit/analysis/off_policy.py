@@ -94,6 +94,8 @@ def evaluate(
     table = values.assign(lower=values["estimate"] - margin, upper=values["estimate"] + margin)
     if size:
         _allow_for_few_successes(table, rows, size, level)
+    if overlap == "poor":
+        _allow_for_unseen_weight(table, weights, rows.reward, level)
     table = table.assign(
         ess=size, mean_weight=weights.mean(), max_weight=weights.max(), overlap=overlap
     )
@@ -129,6 +131,25 @@ def _allow_for_few_successes(table: pd.DataFrame, log: logs.Log, size: float, le
     )
 
 
+def _allow_for_unseen_weight(
+    table: pd.DataFrame, weights: np.ndarray, reward: np.ndarray, level: float
+) -> None:
+    """Widen so that rows which the log happens to lack may hold any of its rewards.
+
+    The value is `least + E[w (reward - least)]`, and also `most - E[w (most - reward)]`. Rare
+    large weights only raise those two means, so their lower limits are safe.
+    """
+
+    def lower_limit(terms: np.ndarray) -> float:
+        return max(
+            terms.mean() - special.ndtri((1 + level) / 2) * np.sqrt(terms.var() / terms.size), 0
+        )
+
+    least, most = reward.min(), reward.max()
+    table["lower"] = np.minimum(table["lower"], least + lower_limit(weights * (reward - least)))
+    table["upper"] = np.maximum(table["upper"], most - lower_limit(weights * (most - reward)))
+
+
 def _overlap(weights: np.ndarray, size: float, outside: list[Any], labels: checks.Labels) -> str:
     if outside or size == 0:
         what = f"arms {checks.brief(outside)}" if outside else "arms"
@@ -143,7 +164,7 @@ def _overlap(weights: np.ndarray, size: float, outside: list[Any], labels: check
         warnings.warn(
             f"The target overlaps poorly with the log: the effective sample size is {size:,.1f} of "
             f"{weights.size:,} rows, and the weights average {weights.mean():.3g}, against an "
-            "expected 1. The intervals may be too narrow.",
+            "expected 1. The intervals are widened to allow for that.",
             logs.AnalysisWarning,
             3,
         )
@@ -159,7 +180,8 @@ def _by_arm(
     name: str, value: Any, log: logs.Log, **limits: float
 ) -> tuple[np.ndarray, dict[Any, Any]]:
     """`[1, K]` or `[N, K]` with NaN for arms left out, and any entries for arms not in the log."""
-    named = dict(value.items()) if isinstance(value, pd.DataFrame) else checks.by_label(value)
+    is_table = isinstance(value, pd.DataFrame)
+    named = dict(value.items()) if is_table else checks.by_label(value, log.labels)
     if named is None:
         array = np.atleast_2d(checks.array(name, value, **limits))
         if array.ndim > 2 or array.shape[1] != len(log.labels):

@@ -11,6 +11,8 @@ from bayesbandit import checks, lanes, random, threefry
 from bayesbandit.analysis.log import Log
 from bayesbandit.beliefs.weighted import density_error
 from bayesbandit.core import Context, Policy, Problem, Rows, Space, Support
+from bayesbandit.models.conflicts import Sample
+from bayesbandit.policies.learning import conflict_of
 from bayesbandit.spaces import TopK
 
 
@@ -47,6 +49,8 @@ def replay(log: Log, policy: Policy, x: Any, names: Any, seed: int) -> np.ndarra
     )
     with lanes.settings():
         prepared = policy.prepare(problem).as_arrays()
+        if conflict := conflict_of(policy, problem, Sample(log.arm, log.reward, x)):
+            conflict.report()
         rows = log.arm.astype(np.int32), log.reward, x
         probs, diagnostics = jax.device_get(_run(prepared, space, rows, threefry.seed_key(seed)))
     if (error := density_error(diagnostics)) is not None:

@@ -10,12 +10,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array, lax
 
 from bayesbandit import random
 from bayesbandit.beliefs import marginals
 from bayesbandit.beliefs.sample_means import Tally
 from bayesbandit.core import Belief, Context, Rows
+from bayesbandit.tracing.distributions import Valued
 
 
 class Conjugate(Belief):
@@ -24,6 +26,10 @@ class Conjugate(Belief):
     @abstractmethod
     def parameters(self, key: Array) -> dict[str, Array]:
         """One draw of the parameters, by the roles that `find_conjugacy` gives them."""
+
+    @abstractmethod
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        """The distribution of the rows' rewards that `update` assumes."""
 
 
 class _Tallied(Conjugate):
@@ -65,6 +71,9 @@ class BetaBernoulli(_ShapeAndRate):
     def parameters(self, key: Array) -> dict[str, Array]:
         return {"probability": self.sample(key)}
 
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        return dist.Bernoulli(parameters["probability"][rows.arm])
+
 
 class GammaPoisson(_ShapeAndRate):
     def marginals(self, context: Context | None = None) -> marginals.Gamma:
@@ -79,6 +88,9 @@ class GammaPoisson(_ShapeAndRate):
 
     def parameters(self, key: Array) -> dict[str, Array]:
         return {"rate": self.sample(key)}
+
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        return dist.Poisson(parameters["rate"][rows.arm])
 
 
 class GammaExponential(_ShapeAndRate):
@@ -96,6 +108,9 @@ class GammaExponential(_ShapeAndRate):
 
     def parameters(self, key: Array) -> dict[str, Array]:
         return {"rate": jnp.exp(-self.sample_order(key))}
+
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        return dist.Exponential(parameters["rate"][rows.arm])
 
 
 class NormalNormal(_Tallied):
@@ -121,6 +136,9 @@ class NormalNormal(_Tallied):
 
     def parameters(self, key: Array) -> dict[str, Array]:
         return {"mean": self.sample(key)}
+
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        return dist.Normal(parameters["mean"][rows.arm], self.noise[rows.arm])
 
 
 class NormalInverseGamma(Conjugate):
@@ -169,6 +187,10 @@ class NormalInverseGamma(Conjugate):
         spread = self._by_arm(jnp.exp(log_sd)) * lax.rsqrt(kappa)
         mean = loc + spread * random.normal(mean_key, loc.shape)
         return {"mean": mean, "precision": jnp.exp(-2 * log_sd)}
+
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        noise = self._by_arm(lax.rsqrt(parameters["precision"]))
+        return dist.Normal(parameters["mean"][rows.arm], noise[rows.arm])
 
     def has_independent_arms(self) -> bool:
         return self.noise_group is None
@@ -227,3 +249,6 @@ class DirichletCategorical(Conjugate):
     def parameters(self, key: Array) -> dict[str, Array]:
         alpha = self.alpha + self.counts
         return {"probs": jax.nn.softmax(jnp.log(alpha) + random.log_gamma(key, alpha, self.alpha))}
+
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        return Valued(parameters["probs"][rows.arm], self.values)

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
 from bayesbandit import threefry
@@ -41,8 +42,7 @@ class Grouped(Conjugate):
     group: Array | np.ndarray
 
     def update(self, key: Array, rows: Rows) -> Self:
-        regrouped = rows._replace(arm=jnp.asarray(self.group)[rows.arm])
-        return self.replace(groups=self.groups.update(key, regrouped))
+        return self.replace(groups=self.groups.update(key, self._regrouped(rows)))
 
     def forget(self, factor: Array) -> Self:
         return self.replace(groups=self.groups.forget(factor))
@@ -58,6 +58,12 @@ class Grouped(Conjugate):
 
     def parameters(self, key: Array) -> dict[str, Array]:
         return self.groups.parameters(key)
+
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        return self.groups.likelihood(parameters, self._regrouped(rows))
+
+    def _regrouped(self, rows: Rows) -> Rows:
+        return rows._replace(arm=jnp.asarray(self.group)[rows.arm])
 
 
 class Revalued(Conjugate):
@@ -85,6 +91,9 @@ class Revalued(Conjugate):
 
     def parameters(self, key: Array) -> dict[str, Array]:
         return self.posterior.parameters(key)
+
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        return self.posterior.likelihood(parameters, rows)
 
     def sample(self, key: Array, context: Context) -> Array:
         latents = assemble(self.places, self.posterior.parameters(key))

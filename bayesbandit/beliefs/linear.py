@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array, lax
 
 from bayesbandit import checks, random
@@ -73,6 +74,15 @@ class LinearGaussian(Conjugate):
     def parameters(self, key: Array) -> dict[str, Array]:
         return self._latents(self._solved(random.normal(key, self.shape[::-1])))
 
+    def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
+        position = self.coordinates.at_latents(parameters).position
+        weights = self.coordinates.at(position, Frame.non_centred(self.coordinates.size)).framed
+        offset, noise, features = self._linearised(rows.arm, rows.x)
+        terms = (features * self._in_blocks(weights)).sum(axis=-1)
+        # An update is right only for a row that reads one block.
+        read = jnp.take_along_axis(terms, jnp.abs(terms).argmax(axis=1, keepdims=True), axis=1)
+        return dist.Normal(offset + read[:, 0], noise)
+
     def sample(self, key: Array, context: Context) -> Array:
         return self.coordinates.program.expected_reward(self.parameters(key), context.x)
 
@@ -117,15 +127,18 @@ class LinearGaussian(Conjugate):
             weights = weights[jnp.argsort(self.blocks.ravel())[:size]]
         return self.coordinates.at_framed(weights, Frame.non_centred(size)).latents
 
+    def _in_blocks(self, vector: Array) -> Array:
+        """An entry for each weight, as `[G, d]`."""
+        vector = vector if self.blocks is None else jnp.append(vector, 0)[self.blocks]
+        return vector.reshape(self.shape)
+
     def _linearised(self, arm: Array, x: Array | None) -> tuple[Array, Array, Array]:
         """Each row's mean at zero weights `[N]`, its noise `[N]`, and its features `[N, G, d]`."""
 
         def of_row(arm: Array, x: Array | None) -> tuple[Array, Array, Array]:
             zeros = jnp.zeros(self.coordinates.size)
             (offset,), (noise,) = mean_and_noise(self.coordinates, zeros, arm, x)
-            slope = slopes(self.coordinates, arm, x)
-            slope = slope if self.blocks is None else jnp.append(slope, 0)[self.blocks]
-            return offset, noise, slope.reshape(self.shape)
+            return offset, noise, self._in_blocks(slopes(self.coordinates, arm, x))
 
         return jax.vmap(of_row)(arm[:, None], None if x is None else x[:, None])
 

@@ -1,6 +1,6 @@
 """A NumPyro model as the world."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -33,6 +33,8 @@ class Generative(Environment):
     means: Any
     best: Any
     description: Problem | None = eqx.field(static=True)
+    as_first_read: Callable[[], Environment] | None = eqx.field(static=True, repr=False)
+    """Makes the world that the same line meant in 0.1.0, to resume that release's studies."""
 
     def __init__(
         self,
@@ -41,10 +43,11 @@ class Generative(Environment):
         truth: Any,
         space: Space | None,
         contexts: Contexts | None,
+        as_first_read: Callable[[], Environment],
     ) -> None:
         self.program, supports = checked.program, checked.supports
         self.latents = _checked_truth(self.program, {} if truth is None else truth, labels)
-        self.contexts = contexts
+        self.contexts, self.as_first_read = contexts, as_first_read
         if self.program.factors and len(self.latents) < len(self.program.latents):
             raise ModelError(
                 f"Site {self.program.factors[0]!r} adds a factor, scale or mask to the prior of "
@@ -76,7 +79,7 @@ class Generative(Environment):
             given = self.latents.get(site.name)
             if given is not None and given.shape != site.shape:
                 checks.one_for_each_replicate(f"truth[{site.name!r}]", given, replicates)
-        return self.replace(description=None)
+        return self.replace(description=None, as_first_read=None)
 
     def reset(self, key: Array, replicate: Array) -> Self:
         latents = _instance(self.program, self.latents, key, replicate)

@@ -75,8 +75,9 @@ class Stationary(Environment):
         self.space, self.best = prepared_space(space, self.labels), None
 
     def _read(self, means: Any, arms: Any, space: Space) -> tuple[np.ndarray, checks.Labels]:
-        if (named := checks.by_label(means)) is not None:
-            arms = list(named) if arms is None else arms
+        if arms is None and (named := checks.by_label(means)) is not None:
+            arms = list(named)
+        if arms is not None:
             means = checks.aligned("means", means, checks.labels(arms))
         given = checks.array("means", means, **self.limits)
         columns, means = (

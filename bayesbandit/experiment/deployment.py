@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +13,11 @@ import numpy as np
 
 from bayesbandit import checks, lanes, threefry
 from bayesbandit.beliefs.weighted import WeightedDraws, density_error
-from bayesbandit.core import EMPTY, Context, Policy, Problem, Rows, Space, Support
+from bayesbandit.core import EMPTY, Belief, Context, Policy, Problem, Rows, Space, Support
 from bayesbandit.experiment import totals
 from bayesbandit.experiment.ledger import Setup
-from bayesbandit.models import Model, fitting, observations
-from bayesbandit.models.binding import Binding
+from bayesbandit.models import Model, fitting, identity, observations
+from bayesbandit.models.binding import Binding, Form
 from bayesbandit.policies import BeliefPolicy, Discounted
 from bayesbandit.policies.wrappers import probs_of, restricted
 from bayesbandit.spaces import Offered
@@ -74,13 +73,14 @@ class Deployment:
             setup.labels,
             self.space,
             x_shape=features and features.shape,
-            x_per_arm=getattr(model, "per_arm", None) is False if per_arm is None else per_arm,
+            x_per_arm=bool(model and model.needs_arm_features) if per_arm is None else per_arm,
             x_names=features and features.names,
             horizon=setup.horizon,
             live=True,
         )
         with lanes.settings():
             start = fitting.started(policy.prepare(problem), threefry.key_words(setup.seed, 0))
+        self.problem = problem
         self.binding: Binding | None = None
         models = [leaf for leaf in jax.tree.leaves(policy) if isinstance(leaf, Model)]
         self.bindings = [model.binding(problem) for model in models]
@@ -89,7 +89,8 @@ class Deployment:
         if owner is not None:
             self.binding = copy.copy(model.binding(problem))
             self.binding.labels, self.sites = setup.labels, self.binding.sites
-            self.engine = self.binding.describe(owner.inference)
+        plain = Form("The belief", setup.labels, problem.x_shape, problem.x_per_arm)
+        self.form = self.binding.form if self.binding else plain
         arrays, self._structure = jax.tree.flatten((start, self.space.as_arrays()))
         self.start, self._kernels = State(arrays), _kernels(self._structure)
         parts = list(start.parts())
@@ -105,9 +106,16 @@ class Deployment:
 
     @cached_property
     def layout(self) -> str:
-        """What a state's arrays mean. Another release may arrange them differently."""
-        paths = jax.tree.leaves_with_path(self.policy(self.start))
-        return " ".join([version("bayesbandit"), *(jax.tree_util.keystr(p) for p, _ in paths)])
+        """A digest of all the code behind a state's arrays, so that no edit leaves them stale."""
+        parts = [identity.build(), *(identity.model_digest(b.program) for b in self.bindings)]
+        if not self._is_iterative:  # an engine's code is ours, and slow to trace
+            rows = self.as_rows(np.zeros(1, self.setup.row_type), np.zeros((1, self.space.arms)))
+
+            def update(policy: Policy, rows: Rows) -> Policy:
+                return policy.update(threefry.seed_key(0), rows)
+
+            parts.append(identity.code_digest(update, self.policy(self.start), rows))
+        return identity.digest(*parts, *self.start.arrays)
 
     @cached_property
     def reads_features(self) -> bool:
@@ -131,6 +139,15 @@ class Deployment:
     def policy(self, state: State) -> Policy:
         return jax.tree.unflatten(self._structure, jax.device_get(state.arrays))[0]
 
+    def belief(self, state: State) -> Belief:
+        """What the policy's model, or the belief that it was given, now holds."""
+        parts = self.policy(state).parts()
+        return next(part.belief for part in parts if isinstance(part, BeliefPolicy))
+
+    def as_rows(self, rows: np.ndarray, vectors: np.ndarray) -> Rows:
+        """A ledger's rows, as a policy takes them."""
+        return _unpacked(self.sites, *self._packed(rows, vectors, len(rows)))
+
     def learn(self, state: State, rows: np.ndarray, vectors: np.ndarray) -> tuple[State, list[str]]:
         """The state after some of a ledger's rows, and what may be wrong with its fit."""
         seen = state.rows + len(rows), state.observations + rows["count"].sum()
@@ -141,7 +158,7 @@ class Deployment:
         with lanes.settings():
             if self._is_iterative and len(rows):
                 keys = partial(threefry.key_words, self.setup.seed, 2, state.rows)
-                new = _unpacked(self.sites, *self._packed(rows, vectors, len(rows)))
+                new = self.as_rows(rows, vectors)
                 if len(rows) > 1 and ignores_order:
                     new = fitting.merged(new, keys(7, 0))
                 policy, troubles = fitting.absorb(self.policy(state), new, keys)

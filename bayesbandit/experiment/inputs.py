@@ -92,7 +92,7 @@ def seconds(name: str, span: Any) -> float:
 def visitors(x: Any, ledger: Ledger) -> int | None:
     """The number of visitors in a table of features, or None if `x` describes one."""
     known, arms = ledger.setup.features, ledger.setup.labels
-    if not hasattr(x, "columns") or len(x) == 1 or tables.is_by_arm(x, arms):
+    if not hasattr(x, "columns") or len(x) == 1 or checks.is_by_arm(x, arms):
         return None
     per_arm = known and known.per_arm
     if per_arm is None and len(x) == len(arms) and not checks.is_named(arms):
@@ -137,7 +137,7 @@ def _mask(given: Any, ledger: Ledger) -> np.ndarray:
         return row
 
     is_flags = isinstance(given, pd.Series) and given.dtype.kind == "b"
-    named = checks.by_label(given) if is_flags or isinstance(given, Mapping) else None
+    named = checks.by_label(given, arms) if is_flags or isinstance(given, Mapping) else None
     if hasattr(given, "columns"):
         named = {name: given[name] for name in given.columns}
     if named is not None:
@@ -181,7 +181,7 @@ def contexts(x: Any, size: int | None, ledger: Ledger) -> tuple[Any, Features | 
     known, arms = ledger.setup.features, ledger.setup.labels
     if x is None:
         return _absent(known)
-    by_arm = tables.is_by_arm(x, arms)
+    by_arm = checks.is_by_arm(x, arms)
     values, names = _values(x.loc[list(arms)] if by_arm else x, ledger)
     count, width = size or 1, len(arms)
     # Each reading is the leading axes, and whether arms have features of their own.

@@ -20,6 +20,7 @@ from bayesbandit.experiment.ledger import Call, Entry, Setup
 from bayesbandit.experiment.reading import Readers
 from bayesbandit.experiment.recorder import Recorder, Standing, grown, read_rewards
 from bayesbandit.experiment.report import Report
+from bayesbandit.experiment.scrutiny import Scrutiny
 from bayesbandit.experiment.stopping import Recommendation
 from bayesbandit.models import Model, Posterior, fitting, observations
 from bayesbandit.policies import WithPropensities
@@ -93,6 +94,7 @@ class Experiment:
         setup = Setup(checks.count("seed", seed, least=0), inputs.labels(arms), horizon)
         self._recorder = Recorder(policy, space, setup, path, bool(refit))
         self._drawer, self._readers = Drawer(setup.seed), Readers()
+        self._scrutiny = Scrutiny(self._recorder)
         self._report: tuple[int, Report] | None = None
 
     @property
@@ -134,6 +136,7 @@ class Experiment:
         with self._recorder.call() as ledger:
             if hasattr(available, "columns"):
                 tables.check_order({"x": x, "available": available})
+            self._scrutiny.before_deciding()
             features, standing = self._contexts(x, size)
             mask = inputs.available(available, count, ledger)
             rows, vectors = self._drawer.draw(standing, ledger, count, mask, features)
@@ -158,6 +161,7 @@ class Experiment:
     def probabilities(self, x: Any = None, available: Any = None) -> pd.Series:
         """Every arm's probability in the next choice. Nothing is recorded."""
         with self._recorder.call(write=False) as ledger:
+            self._scrutiny.before_deciding()
             features, standing = self._contexts(x, None)
             if not is_single(standing.deployment.space):
                 raise ValueError("Actions of several arms have no probabilities. Use summary().")
@@ -261,6 +265,7 @@ class Experiment:
             if len(rows):
                 call = Call("update" if rewards is not None else "totals", time.time(), name)
                 self._recorder.commit(self._recorder.learned(standing, rows), Entry(call, rows))
+                self._scrutiny.note(rows)
         self._warn()
 
     def add_arm(self, arm: Hashable, model: Any = None, *, prior: Any = None) -> None:
@@ -456,6 +461,7 @@ class Experiment:
             rows["count"], rows["rewarded"] = 1, recorder.ledger.next_call
             rows = rows[rows["id"].argsort()] if len(rows) > 1 else rows
             recorder.commit(recorder.learned(standing, rows), Entry(Call(kind, time.time()), rows))
+            self._scrutiny.note(rows)
 
     def _note(self, kind: str, position: int) -> None:
         self._recorder.commit(self._recorder.standing, Entry(Call(kind, time.time(), position)))
@@ -486,14 +492,22 @@ class Experiment:
                 recorder.ledger, self._contexts(x, inputs.visitors(x, recorder.ledger))[1]
             )
         owner: Any = modelled(recorder.standing.policy)
+        if owner is not None:
+            self._scrutiny.before_deciding(thorough=True)
         if recorder.standing.deployment is None and owner and not owner.model.takes_features:
             return Report(recorder.ledger, recorder.standing_for(None, None))
-        if self._report is None or self._report[0] != calls:
+        if (
+            self._report is None
+            or self._report[0] != calls
+            or self._report[1].standing is not recorder.standing
+        ):
             self._report = calls, Report(recorder.ledger, recorder.standing)
         return self._report[1]
 
     def _warn(self) -> None:
         """After the commit, so that a warning raised as an error loses no row."""
+        with self._recorder.lock:
+            self._scrutiny.look()
         troubles, self._recorder.troubles = self._recorder.troubles, []
         if troubles:
             fitting.warn(

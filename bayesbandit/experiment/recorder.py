@@ -51,7 +51,7 @@ class Recorder:
         self.ledger, self.space, self.standing = Ledger(), space, Standing(policy, setup)
         self.file = None if path is None else File(path)
         self.troubles: list[str] = []
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._transaction: Transaction | None = None
         self._learned, self._unsaved = 0, 0.0
         self._trial: tuple[Any, Any] = None, None  # for features that no call has recorded yet
@@ -144,7 +144,7 @@ class Recorder:
     @contextmanager
     def _opened(self, write: bool) -> Iterator[None]:
         lanes.check_not_forked()
-        with self._lock:
+        with self.lock:
             if self.file is None or self._transaction is not None:
                 yield
                 return
@@ -209,7 +209,12 @@ class Recorder:
         except ValueError:
             raise _Mismatch(f"its model had all {len(setup.labels)} arms") from None
         standing = self._deployed(policy, setup, used=False)
-        if found := identity.difference(setup.identity or {}, standing.setup.identity or {}):
+        stored, given = setup.identity or {}, standing.setup.identity or {}
+        found = identity.difference(stored, given)
+        if found and identity.is_first_release(stored):
+            earlier = self._deployed(identity.as_first_read(policy), setup, used=False)
+            found = identity.difference(stored, earlier.setup.identity or {})
+        if found:
             raise _Mismatch(found)
         return standing._replace(setup=setup)
 
@@ -235,7 +240,7 @@ class Recorder:
                 standing = standing._replace(state=State(arrays, int(counts[0]), counts[1]))
                 done = saved.call
             elif is_restart:
-                # After an upgrade, one fit takes the place of repeating every call.
+                # After an upgrade or an edit, one fit takes the place of repeating every call.
                 done = saved.call if saved else done
                 standing = self.learned(standing, ledger.rewarded(before=done + 1))
             rows = ledger.rewarded(after=done, first=0 if is_restart else ledger.touched)
@@ -251,7 +256,7 @@ class _Mismatch(Exception):
 
 def _checkpoint(call: int, standing: Standing) -> Checkpoint | None:
     arrays, *counts = standing.state
-    if any(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) for array in arrays):
+    if any(map(identity.is_key, arrays)):
         return None  # NumPy cannot hold them
     arrays = [np.array(counts), *map(np.asarray, arrays)]
     return Checkpoint(call, standing.deployment.layout, arrays)
@@ -272,7 +277,8 @@ def _check_rewards(deployment: Deployment, rows: np.ndarray) -> None:
 def read_rewards(deployment: Deployment, rows: np.ndarray, given: dict[str, Any]) -> np.ndarray:
     """Rewards `[N, sites]` that the policy can take."""
     binding = deployment.binding
-    if binding is None or (len(given) == 1 and not binding.program.has_masks):
+    by_row = binding is not None and (binding.program.has_masks or binding.checked.has_row_bounds)
+    if binding is None or (len(given) == 1 and not by_row):
         ((site, values),) = given.items()
         return tables.numbers(site, values, deployment.support)[:, None]
     x = None if binding.program.x_shape is None else rows["x"]

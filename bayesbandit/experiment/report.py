@@ -77,13 +77,13 @@ class Report:
         self, x: Any, level: float, control: Any = None, needs_draws: bool = False
     ) -> tuple[pd.DataFrame, Joint]:
         deployment, state = self._fitted
-        belief, active = _belief(deployment, state), self.ledger.active
+        belief, active = deployment.belief(state), self.ledger.active
         if any(
             held.engine.refit_every for held in fitting.particles(belief)
         ):  # its draws are stale
             with lanes.settings():
                 belief = fitting.settled(belief, self._keys)[0]
-        arguments = belief, deployment.binding, self._keys(2, 0), self._context(x), level
+        arguments = belief, deployment.form, self._keys(2, 0), self._context(x), level
         space = (self.standing.deployment or deployment).space
         needs_draws = needs_draws or not is_single(space)
         table, joint = summarise(
@@ -101,6 +101,12 @@ class Report:
     def posterior(self) -> Posterior:
         deployment, state = self._fitted
         binding, rows, features = deployment.binding, self.rows, self.standing.setup.features
+        owner: Any = modelled(self.standing.policy)
+        if binding is None:
+            raise ValueError(
+                "A belief of your own has no latents to draw. Use summary() or plot(), or write it "
+                "as a Model."
+            )
         data = None
         # Totals and discounted rows are not observations that ArviZ could check one by one.
         if len(rows) and not (rows["span"].any() or deployment.is_discounted):
@@ -109,10 +115,11 @@ class Report:
             data = Columns(rows["arm"].astype("int32"), x, observations.filled(binding, rewards))
         return Posterior(
             binding,
-            _belief(deployment, state),
-            deployment.engine,
+            deployment.belief(state),
+            "auto" if owner is None else owner.inference,
             self.standing.setup.seed,
             features and features.names,
+            partial(owner.model.conflict, binding) if owner else lambda sample: None,
             data,
             self.counts if data is None else None,
         )
@@ -132,8 +139,8 @@ class Report:
         for end, piece in zip(ends, np.split(rows, ends[:-1]), strict=True):
             state = deployment.learn(state, piece, self.ledger.vectors)[0]
             arguments = (
-                _belief(deployment, state),
-                deployment.binding,
+                deployment.belief(state),
+                deployment.form,
                 self._keys(2, 0),
                 context,
                 level,
@@ -178,7 +185,8 @@ class Report:
         ]
         deployment = self.standing.deployment
         if deployment is None or (
-            deployment.binding and deployment.binding.program.x_shape is not None
+            deployment.form.x_shape is not None
+            and (deployment.binding or _has_own_belief(self.standing.policy))
         ):
             counts = {"n": self.counts, "pending": self.pending}
             return lines, pd.DataFrame(counts, tables.arm_index(self.labels))
@@ -194,9 +202,9 @@ class Report:
 
     @cached_property
     def _fitted(self) -> tuple[Any, State]:
-        """The policy's own model, or else a standard one, with its state."""
+        """The policy's own model or belief, or else a standard one, with its state."""
         policy, setup, deployment, state = self.standing
-        if modelled(policy) is not None:
+        if modelled(policy) is not None or (deployment and _has_own_belief(policy)):
             if deployment is None:
                 raise ValueError("The model needs features, and has seen none yet. Pass x=.")
             return deployment, state
@@ -223,17 +231,17 @@ class Report:
         return NormalInverseGamma(centre, 0.01 * noise / (noise + between), 1, noise)
 
     def _context(self, x: Any) -> Any:
-        binding, features = self._fitted[0].binding, self.standing.setup.features
-        rows = self.ledger.rows
-        if x is None and features and binding.program.x_shape is not None and len(rows):
-            if features.per_arm:
+        deployment, features = self._fitted[0], self.standing.setup.features
+        form, rows = deployment.form, self.ledger.rows
+        if x is None and form.x_shape is not None and len(rows):
+            if features and features.per_arm:
                 raise ValueError(
                     "The arms have features of their own. Pass x=, with a row for each."
                 )
             return observations.Population(rows["x"], np.maximum(rows["count"], 1))
-        return observations.read_context(binding, x, features and features.names)
+        are_visitors = bool(features and features.per_arm is False)
+        return observations.read_context(form, x, features and features.names, are_visitors)
 
 
-def _belief(deployment: Deployment, state: State) -> Belief:
-    parts = deployment.policy(state).parts()
-    return next(part.belief for part in parts if isinstance(part, BeliefPolicy))
+def _has_own_belief(policy: Policy) -> bool:
+    return any(isinstance(p, BeliefPolicy) and isinstance(p.model, Belief) for p in policy.parts())

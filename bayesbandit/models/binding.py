@@ -1,7 +1,8 @@
 """A model checked for one set of arms and features, and the choice of how to update it."""
 
+import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,9 +18,11 @@ from bayesbandit.tracing import (
     Conjugacy,
     ModelError,
     NotConjugate,
+    Program,
     distributions,
     find_conjugacy,
 )
+from bayesbandit.tracing.conjugacy import Place
 from bayesbandit.tracing.coordinates import Coordinates
 from bayesbandit.tracing.program import plausible
 
@@ -38,10 +41,24 @@ def check_inference(inference: Any) -> None:
         )
 
 
+class Form(NamedTuple):
+    """The arms and features that a belief is asked about, and its model if it has one."""
+
+    name: str
+    labels: checks.Labels
+    x_shape: tuple[int, ...] | None
+    x_per_arm: bool
+    program: Program | None = None
+    places: tuple[Place, ...] | None = None
+
+
 class Binding:
     """Make one in 64-bit mode."""
 
-    def __init__(self, checked: CheckedProgram, labels: checks.Labels) -> None:
+    def __init__(
+        self, checked: CheckedProgram, labels: checks.Labels, x_per_arm: bool, is_ours: bool
+    ) -> None:
+        self.x_per_arm, self._is_ours = x_per_arm, is_ours
         self.checked, self.program, self.labels = checked, checked.program, labels
         self.sites = tuple(site.name for site in self.program.observed)
         self.has_hypotheses = any(site.discrete for site in self.program.latents)
@@ -51,6 +68,24 @@ class Binding:
             self.proof = find_conjugacy(self.program)
         except NotConjugate as reason:
             self.obstacle = str(reason)
+
+    @property
+    def form(self) -> Form:
+        program, places = self.program, self.proof.places if self.proof else None
+        name = program.source.name
+        return Form(name, self.labels, program.x_shape, self.x_per_arm, program, places)
+
+    @property
+    def guards_proof(self) -> bool:
+        """Whether real rows are to confirm its exact update. Tests confirm those of our models."""
+        return self.proof is not None and not self._is_ours
+
+    def without_proof(self) -> "Binding":
+        doubted = copy.copy(self)
+        if self.proof is not None:
+            doubted.obstacle = f"its density on the rows is not that of a {self.proof.family} model"
+        doubted.proof = None
+        return doubted
 
     def engine(self, inference: Any) -> Engine | None:
         """The engine that `inference` asks for, or None for exact updates."""

@@ -5,10 +5,14 @@ and a changed constant does.
 """
 
 import dataclasses
+import hashlib
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +20,28 @@ import numpy as np
 
 from bayesbandit import checks, lanes
 from bayesbandit.core import Space, Support
+from bayesbandit.envs.generative import Generative
 from bayesbandit.models.binding import Binding
 from bayesbandit.models.model import Model
 from bayesbandit.tracing import Program
-from bayesbandit.tracing.program import log_density, plausible
+from bayesbandit.tracing.distributions import unwrapped
+from bayesbandit.tracing.program import Sites, log_density, plausible
+from bayesbandit.tracing.truncated import TruncatedNormal
 
 _SPREADS = np.geomspace(0.05, 8, 16)
 _REWARDS = (-2.3, 0.0, 0.4, 1.0, 3.0, 57.0)
 _FEATURE_ROWS, _LARGEST_INDEX = 128, 1000
 
+RELEASE = "release"
+"""An entry that the identities of 0.1.0 lack."""
+
+Part = TypeVar("Part")
+
 
 def identity(parts: Mapping[str, Any], bindings: Sequence[Binding]) -> dict[str, Any]:
     """Text, or a list of numbers, for each setting of the named `parts` and for their models."""
     found = dict(pair for name, part in parts.items() for pair in _settings(name, part))
+    found[RELEASE] = "later"
     for number, binding in enumerate(bindings, 1):
         model = "the model's" if number == 1 else f"model {number}'s"
         rewards = {site: _possible(support) for site, support in binding.checked.supports.items()}
@@ -50,6 +63,69 @@ def difference(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str | Non
         elif old != new:
             return f"{name} was {checks.brief(old)}, and is now {checks.brief(new)}"
     return None
+
+
+def is_first_release(stored: Mapping[str, Any]) -> bool:
+    return RELEASE not in stored
+
+
+def as_first_read(part: Part) -> Part:
+    """A policy or an environment, with each model as the same line meant it in 0.1.0."""
+
+    def has_model(node: Any) -> bool:
+        return isinstance(node, Model | Generative)
+
+    def convert(node: Any) -> Any:
+        return node.as_first_read() if has_model(node) else node
+
+    return jax.tree.map(convert, part, is_leaf=has_model)
+
+
+@cache
+def build() -> str:
+    """A name for the running code. Within one, traced programs and states keep their form."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    versions = " ".join(map(version, ("jax", "numpyro", "optax")))
+    return "build " + digest(versions, *(source.read_bytes() for source in sources))
+
+
+def code_digest(function: Callable[..., Any], *arguments: Any) -> str:
+    """Of a function's traced code and its arguments. It notices any edit, but only in one build."""
+    with lanes.settings(), lanes.TRACING:
+        traced = jax.jit(function).trace(*arguments)
+        code = traced.lower(lowering_platforms=("cpu",)).as_text().encode()
+    return digest(code, *jax.tree.leaves(arguments))
+
+
+def model_digest(program: Program) -> str:
+    """The `code_digest` of a model's densities and expected rewards."""
+
+    def evaluate(program: Program, latents: Any, *rows: Any) -> list[jax.Array]:
+        sites = program.sites(latents, *rows)
+        densities = [log_density(site) for site in sites.values() if site["type"] == "sample"]
+        return [*densities, program.row_means(sites)]
+
+    latents = {s.name: np.zeros(s.shape, int if s.discrete else float) for s in program.latents}
+    x = None if program.x_shape is None else np.zeros((2, *program.x_shape))
+    rewards = {site.name: np.zeros(2) for site in program.observed}
+    return code_digest(evaluate, program, latents, np.zeros(2, "int32"), x, rewards)
+
+
+def digest(*parts: Any) -> str:
+    """Of text, bytes and arrays."""
+    found = hashlib.sha256()
+    for part in parts:
+        found.update(part if isinstance(part, bytes) else plain(part).tobytes())
+    return found.hexdigest()[:15]
+
+
+def plain(leaf: Any) -> np.ndarray:
+    """A NumPy array, which for a random key holds its words."""
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -100,6 +176,14 @@ def _possible(support: Support) -> np.ndarray:
     return np.clip(inside, support.low + margin, support.high - margin)
 
 
+def _own_mean(program: Program, sites: Sites) -> jax.Array:
+    means = program.row_means(sites)
+    reward = unwrapped(sites[program.observed[0].name]["fn"], masks=True)
+    if program.overrides_mean or not TruncatedNormal.of(reward):
+        return means
+    return jnp.broadcast_to(reward.mean, means.shape)
+
+
 def _wave(shape: tuple[int, ...], phase: Any) -> jax.Array:
     return jnp.sin(1.7 * jnp.arange(np.prod(shape, dtype=int)).reshape(shape) + phase)
 
@@ -131,8 +215,14 @@ def _probe(program: Program, rewards: dict[str, jax.Array]) -> dict[str, jax.Arr
             )
 
         sites = program.run(value_of, arm, features(number), reward)
-        terms = {f"site {n!r}": log_density(s) for n, s in sites.items() if s["type"] == "sample"}
-        terms["expected reward"] = program.row_means(sites)
+        # NumPyro's own densities and means, which stay as they are when ours are refined.
+        terms = {
+            f"site {name!r}": site["fn"].log_prob(site["value"])
+            * (1 if site["scale"] is None else site["scale"])
+            for name, site in sites.items()
+            if site["type"] == "sample"
+        }
+        terms["expected reward"] = _own_mean(program, sites)
         return {
             name: _digest(jnp.where(jnp.isfinite(v), jnp.arcsinh(v), 0))
             for name, v in terms.items()

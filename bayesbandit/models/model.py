@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -13,6 +14,7 @@ from bayesbandit.core import Belief, Environment, Problem, Space
 from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.generative import Generative
 from bayesbandit.models.binding import Binding, check_inference
+from bayesbandit.models.conflicts import Conflict, Sample
 from bayesbandit.models.posterior import Posterior
 from bayesbandit.tracing import Source, check_contract, check_signature
 from bayesbandit.tracing.captured import with_own_arrays
@@ -44,6 +46,7 @@ class Model:
     """
 
     _is_ready_made = False
+    _trusts_proof = True
 
     def __init__(
         self, fn: Callable[..., Any], arms: Any, params: Mapping[str, Any] | None = None
@@ -121,7 +124,12 @@ class Model:
         else:
             contexts = Contexts(context, len(labels))
             binding = self._bind(labels, contexts.shape, contexts.per_arm)
-        world = Generative(binding.checked, labels, truth, space, contexts)
+
+        def as_first_read() -> Environment:
+            return self.as_first_read().environment(truth, context=context, space=space)
+
+        complete = self._whole_truth(truth, binding)
+        world = Generative(binding.checked, labels, complete, space, contexts, as_first_read)
         if not self._is_ready_made:  # the check costs a compilation
             world.check_draws()
         return world
@@ -145,6 +153,11 @@ class Model:
         """Whether the function has an argument `x`."""
         return self._source.takes("x")
 
+    @property
+    def needs_arm_features(self) -> bool:
+        """Whether arms differ only by their features, so that x is known to describe arms."""
+        return False
+
     def own_labels(self) -> checks.Labels | None:
         """The arms, if the model fixes them."""
         return self.labels
@@ -155,6 +168,25 @@ class Model:
             f"{self._signature()} fixes its number of arms. Give a model for all {len(labels)} "
             f"arms, in the order {checks.brief(list(labels))}, as add_arm(arm, model=...)."
         )
+
+    @property
+    def assumes_scale(self) -> bool:
+        """Whether `conflict` can find anything."""
+        return False
+
+    def conflict(self, binding: Binding, sample: Sample) -> Conflict | None:
+        """How rewards contradict the hyperparameters of a ready-made model, if they do."""
+        return None
+
+    def without_proof(self) -> Self:
+        """This model, never to be updated exactly, as real rows contradicted its proof."""
+        doubted = copy.copy(self)
+        doubted._trusts_proof, doubted._bindings = False, {}
+        return doubted
+
+    def as_first_read(self) -> Self:
+        """The model that the same line meant in 0.1.0, to recognise what that release stored."""
+        return self
 
     def check_inference(self, inference: Any) -> None:
         """Raise now if `inference` cannot be used with this model."""
@@ -183,6 +215,8 @@ class Model:
         for name, value in changes.items():
             if isinstance(value, pd.Series) and len(value) == len(self.labels):
                 value = np.asarray(checks.aligned(f"params[{name!r}]", value, self.labels, False))
+            elif checks.is_by_arm(value, self.labels):
+                value = value.loc[list(self.labels)]
             if _is_traced(value):
                 traced[name] = np.array(value)
             else:
@@ -203,6 +237,10 @@ class Model:
         traced = self.params.keys() - self._source.settings.keys()
         return self._source, {name: self.params[name].copy() for name in sorted(traced)}
 
+    def _whole_truth(self, truth: Any, binding: Binding) -> Any:
+        """A world's given latents, and any that follow from them."""
+        return truth
+
     def _bind(
         self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool, fix: str = ""
     ) -> Binding:
@@ -211,7 +249,8 @@ class Model:
             try:
                 with lanes.settings():
                     checked = check_contract(*self._program_parts(*key), len(labels), key[1])
-                    self._bindings[key] = Binding(checked, labels)
+                    binding = Binding(checked, labels, key[2], self._is_ready_made)
+                    self._bindings[key] = binding if self._trusts_proof else binding.without_proof()
             except (TypeError, AttributeError, IndexError, AssertionError) as error:
                 if x_shape is None and self._source.takes("x"):
                     raise ValueError(f"{self._source.name} needs features x. {fix}") from error
@@ -227,8 +266,10 @@ class Model:
         check_inference(inference)
         features, names = (None, None) if x is None else tables.features("x", x)
         shape = None if features is None else features.shape[1:]
-        binding = self._bind(self._required_labels("to be fitted"), shape, True, "Pass x=.")
-        return Posterior.before_data(binding, inference, checks.count("seed", seed, least=0), names)
+        labels = self._required_labels("to be fitted")
+        binding = self._bind(labels, shape, self.needs_arm_features, "Pass x=.")
+        seed, conflict = checks.count("seed", seed, least=0), partial(self.conflict, binding)
+        return Posterior.before_data(binding, inference, seed, names, conflict)
 
     def _required_labels(self, purpose: str) -> checks.Labels:
         if (labels := self.own_labels()) is None:

@@ -10,9 +10,9 @@ from bayesbandit import checks, lanes, tables
 from bayesbandit.core import Support
 from bayesbandit.inference.history import Columns
 from bayesbandit.models import fitting
-from bayesbandit.models.binding import Binding
+from bayesbandit.models.binding import Binding, Form
 from bayesbandit.tracing import Program
-from bayesbandit.tracing.contract import index_error
+from bayesbandit.tracing.contract import index_error, row_limits
 
 
 class Population(NamedTuple):
@@ -22,59 +22,63 @@ class Population(NamedTuple):
     weights: np.ndarray
 
 
-def read_design(binding: Binding, arm: Any, x: Any, names: tables.Names) -> tuple[np.ndarray, Any]:
+def read_design(form: Form, arm: Any, x: Any, names: tables.Names) -> tuple[np.ndarray, Any]:
     """Arm indices, and features if the model takes them."""
-    program, indices = binding.program, tables.arm_indices(arm, binding.labels)
-    if program.x_shape is None:
+    program, indices = form.program, tables.arm_indices(arm, form.labels)
+    if form.x_shape is None:
         if x is not None:
             raise ValueError(
-                f"x was given, but {program.source.name} does not take it. Leave it out."
+                f"x was given, but {form.name} does not take it. Leave it out."
                 + " For an arm to compare with, pass control=." * isinstance(x, str)
             )
         return indices, None
     if x is None:
-        raise ValueError(f"{program.source.name} needs features. Pass x=.")
+        raise ValueError(f"{form.name} needs features. Pass x=.")
     features = tables.features("x", x, names)[0]
-    if features.shape[1:] != program.x_shape or features.ndim == 0:
-        raise ValueError(
-            f"x must have shape (rows, *{program.x_shape}), but it has {features.shape}."
-        )
+    if features.shape[1:] != form.x_shape or features.ndim == 0:
+        raise ValueError(f"x must have shape (rows, *{form.x_shape}), but it has {features.shape}.")
     tables.check_lengths({"arm": indices, "x": features})
-    if program.indexes_by_x and indices.size:
+    if program is not None and program.indexes_by_x and indices.size:
         check_indices(program, indices, features)
     return indices, features
 
 
-def read_context(binding: Binding, x: Any, names: tables.Names) -> Any:
-    """Each arm's features `[K, ...]`, from one row or a row for each; a `Population`; or None."""
-    shape, labels = binding.program.x_shape, binding.labels
+def read_context(form: Form, x: Any, names: tables.Names, are_visitors: bool = False) -> Any:
+    """Each arm's features `[K, ...]`; or a `Population` of visitors; or None.
+
+    A table's rows are visitors, unless it is indexed by arm or the features are known to be the
+    arms' own. An array's are too, unless there is one for each arm and `are_visitors` is not known.
+    """
+    shape, labels = form.x_shape, form.labels
     if shape is None or x is None:
-        return read_design(binding, [], x, names)[1]
+        return read_design(form, [], x, names)[1]
     if names and (named := checks.by_label(x)) is not None:
         x = {name: np.atleast_1d(value) for name, value in named.items()}
-    if tables.is_by_arm(x, labels):
+    if is_by_arm := checks.is_by_arm(x, labels):
         x = x.loc[list(labels)]
     features = tables.features("x", x, names)[0]
-    if features.shape not in (shape, (1, *shape), (len(labels), *shape)):
-        if features.shape[1:] == shape and len(features):
-            with lanes.settings():
-                features = read_design(binding, [labels[0]] * len(features), features, None)[1]
-            return Population(features, np.ones(len(features)))
+    features = features[None] if features.shape == shape else features
+    are_visitors = are_visitors or hasattr(x, "columns") or isinstance(x, Mapping)
+    are_arms = is_by_arm or form.x_per_arm or (len(features) == len(labels) and not are_visitors)
+    if features.shape[1:] != shape or (are_arms and len(features) not in (1, len(labels))):
         raise ValueError(
             f"x must have shape {shape}, or {(len(labels), *shape)} with a row for each arm, but "
             f"it has shape {features.shape}."
         )
+    checks.count("the number of rows in x", len(features))
     with lanes.settings():
-        return read_design(binding, labels, np.broadcast_to(features, (len(labels), *shape)), None)[
-            1
-        ]
+        if are_arms or len(features) == 1:
+            features = np.broadcast_to(features, (len(labels), *shape))
+            return read_design(form, labels, features, None)[1]
+        features = read_design(form, [labels[0]] * len(features), features, None)[1]
+    return Population(features, np.ones(len(features)))
 
 
 def read(binding: Binding, arm: Any, reward: Any, x: Any, names: tables.Names) -> Columns:
     """Checked rows, in the order given."""
     given = by_site(binding.sites, reward)
     tables.check_order({"arm": arm, "x": x, **given})
-    indices, features = read_design(binding, arm, x, names)
+    indices, features = read_design(binding.form, arm, x, names)
     return Columns(
         indices, features, filled(binding, read_rewards(binding, indices, features, given))
     )
@@ -101,15 +105,36 @@ def read_rewards(
     for site, values in given.items():
         seen: Any = True
         if program.has_masks and arm.size:
-            size = fitting.padded_size(arm.size, 4)
-            rows = jax.tree.map(
-                lambda c, n=size: np.resize(c, (n, *c.shape[1:])),
-                (arm, x, filled(binding, rewards)),
-            )
+            rows = _padded((arm, x, filled(binding, rewards)))
             with lanes.settings():
                 seen = np.asarray(_unmasked(program, *rows)[site])[: arm.size]
         rewards[site] = tables.numbers(site, values, supports[site], seen)
+    if binding.checked.has_row_bounds and arm.size:
+        _check_row_bounds(binding, arm, x, rewards)
     return rewards
+
+
+def _check_row_bounds(binding: Binding, arm: np.ndarray, x: Any, rewards: dict[str, Any]) -> None:
+    """Refuse a reward beyond a limit that its own row sets, such as a number of trials."""
+    with lanes.settings():
+        limits = _row_limits(binding.program, *_padded((arm, x, filled(binding, rewards))))
+    for site, ends in jax.device_get(limits).items():
+        low, high = (end[: arm.size] for end in ends)
+        if (bad := (rewards[site] < low) | (rewards[site] > high)).any():
+            row = bad.argmax()
+            raise ValueError(
+                f"{site} has {rewards[site][row]:g} in row {row}, where the model allows only "
+                f"{low[row]:g} to {high[row]:g} ({bad.sum():,} such in all). Correct the reward, "
+                "or that row's arm or features."
+            )
+
+
+def _padded(columns: Any) -> Any:
+    size = fitting.padded_size(len(columns[0]), 4)
+    return jax.tree.map(lambda column: np.resize(column, (size, *column.shape[1:])), columns)
+
+
+_row_limits = lanes.jit(row_limits)
 
 
 def filled(binding: Binding, rewards: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

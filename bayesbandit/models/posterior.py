@@ -1,6 +1,7 @@
 """What `Model.fit` returns."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,8 +13,9 @@ from bayesbandit import lanes, tables, threefry
 from bayesbandit.beliefs.particles import Particles
 from bayesbandit.core import Belief, Joint, Rows
 from bayesbandit.inference.history import Columns
-from bayesbandit.models import fitting, observations
+from bayesbandit.models import fitting, guard, observations
 from bayesbandit.models.binding import Binding
+from bayesbandit.models.conflicts import Conflict, Sample, Schedule
 from bayesbandit.models.summary import draw_latents, expected, summarise
 
 if TYPE_CHECKING:
@@ -37,14 +39,20 @@ class Posterior:
         self,
         binding: Binding,
         belief: Belief,
-        engine: str,
+        inference: Any,
         seed: int,
         x_names: tables.Names,
+        conflict: Callable[[Sample], Conflict | None],
         data: Columns | None = None,
         counts: np.ndarray | None = None,
     ) -> None:
         """`belief` has seen `data`, or else rows that are known only by their `counts` by arm."""
-        self.labels, self.engine, self.x_names = binding.labels, engine, x_names
+        self.labels, self.engine, self.x_names = (
+            binding.labels,
+            binding.describe(inference),
+            x_names,
+        )
+        self._inference, self._conflict, self._schedule = inference, conflict, Schedule()
         self._binding, self._belief, self._seed, self._updates = binding, belief, seed, 0
         program = self._program = binding.program
         x = None if program.x_shape is None else np.zeros((0, *program.x_shape))
@@ -52,12 +60,19 @@ class Posterior:
         self.data, self._unlisted = data or empty, 0 if counts is None else counts
 
     @classmethod
-    def before_data(cls, binding: Binding, inference: Any, seed: int, names: tables.Names) -> Self:
+    def before_data(
+        cls,
+        binding: Binding,
+        inference: Any,
+        seed: int,
+        names: tables.Names,
+        conflict: Callable[[Sample], Conflict | None],
+    ) -> Self:
         """The prior."""
         with lanes.settings():
             belief = binding.belief(inference, 0, thorough=True)
             belief = fitting.started(belief, threefry.key_words(seed, 0, 0, 0))
-        return cls(binding, belief, binding.describe(inference), seed, names)
+        return cls(binding, belief, inference, seed, names, conflict)
 
     def update(self, arm: Any, reward: Any, x: Any = None) -> Self:
         """The posterior after more rows, given as to `Model.fit`."""
@@ -65,21 +80,21 @@ class Posterior:
             new = observations.read(self._binding, arm, reward, x, self.x_names)
             if new.arm.size == 0:
                 return self
-            updated = copy.copy(self)
-            for cached in ("_settled", "samples"):
-                vars(updated).pop(cached, None)
-            updated._updates += 1
-            updated.data = jax.tree.map(lambda *parts: np.concatenate(parts), self.data, new)
-            columns: Any = new.arm, self._program.from_sites(new.reward), None, new.x
-            rows = fitting.merged(Rows(*columns), updated._key(7))
-            updated._belief, troubles = fitting.absorb(self._belief, rows, updated._key)
+            updated, troubles = self._after(new)
+        updated._schedule = self._schedule.after(next(iter(new.reward.values())), new.arm.size)
+        if updated._schedule.is_due:
+            updated._schedule, (arms, features, rewards) = updated._schedule.done(), updated.data
+            if conflict := self._conflict(
+                Sample(arms, self._program.from_sites(rewards), features)
+            ):
+                conflict.report()
         fitting.warn(self._program.source.name, troubles, 2)
         return updated
 
     @cached_property
     def samples(self) -> dict[str, np.ndarray]:
         """Equally weighted draws of each latent site, with the draws first."""
-        places = self._binding.proof.places if self._binding.proof else None
+        places = self._binding.form.places
         with lanes.settings():
             draws = lanes.jit(draw_latents, static=(2,))(self._settled, self._key(1), places)
         return {name: np.moveaxis(np.asarray(values), -1, 0) for name, values in draws.items()}
@@ -93,9 +108,9 @@ class Posterior:
     def expected_rewards(self, x: Any = None) -> pd.DataFrame:
         """Each arm's expected reward under each of the `samples`, at one row of features."""
         latents = {name: np.moveaxis(values, 0, -1) for name, values in self.samples.items()}
-        features = observations.read_context(self._binding, x, self.x_names)
+        features = observations.read_context(self._binding.form, x, self.x_names)
         if isinstance(features, observations.Population):
-            raise ValueError("x must be one row of features, or a row for each arm.")
+            raise ValueError("x must be one row of features, or a table that is indexed by arm.")
         with lanes.settings():
             draws = lanes.jit(expected)(self._program, latents, features)
         return pd.DataFrame(np.asarray(draws).T, columns=tables.arm_index(self.labels))
@@ -110,8 +125,8 @@ class Posterior:
         Parameters
         ----------
         x
-            For a model that takes features: one row of them, a row for each arm, or any other
-            number of rows, over which to average.
+            For a model that takes features: one row of them; a table of visitors, over which to
+            average; or a row for each arm, as a table indexed by arm or an array.
         control
             An arm to compare with. This adds the probability of beating it `prob_better`, the mean
             `difference` from it and the median `lift`, which is the difference as a share of the
@@ -152,7 +167,7 @@ class Posterior:
         from bayesbandit.models import export
 
         with lanes.settings():
-            rows = observations.read_design(self._binding, arm, x, self.x_names)
+            rows = observations.read_design(self._binding.form, arm, x, self.x_names)
             return export.Draws(
                 self._binding, self.samples, 1, self._key(3), self.x_names
             ).as_prior(*rows)
@@ -166,13 +181,29 @@ class Posterior:
     def _counts(self) -> np.ndarray:
         return np.bincount(self.data.arm, minlength=len(self.labels)) + self._unlisted
 
+    def _after(self, new: Columns) -> tuple[Self, list[str]]:
+        """The posterior after checked rows, and what may be wrong with its fit."""
+        updated = copy.copy(self)
+        for cached in ("_settled", "samples"):
+            vars(updated).pop(cached, None)
+        updated._updates += 1
+        updated.data = jax.tree.map(lambda *parts: np.concatenate(parts), self.data, new)
+        columns: Any = new.arm, self._program.from_sites(new.reward), None, new.x
+        rows = fitting.merged(Rows(*columns), updated._key(7))
+        updated._belief, troubles = fitting.absorb(self._belief, rows, updated._key)
+        if guard.confirms_proof(self._binding, updated._belief, rows, updated._key(8)):
+            return updated, troubles
+        inference = "conjugate" if np.any(self._unlisted) else self._inference  # no rows to refit
+        settings = inference, self._seed, self.x_names, self._conflict
+        return self.before_data(self._binding.without_proof(), *settings)._after(updated.data)
+
     def _summarised(
         self, x: Any, level: float, control: Any, needs_draws: bool = True
     ) -> tuple[pd.DataFrame, Joint]:
-        features = observations.read_context(self._binding, x, self.x_names)
+        features = observations.read_context(self._binding.form, x, self.x_names)
         return summarise(
             self._settled,
-            self._binding,
+            self._binding.form,
             self._key(2),
             features,
             level,

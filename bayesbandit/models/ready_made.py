@@ -13,9 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 from jax import Array
 
 from bayesbandit import checks
+from bayesbandit.models import conflicts
+from bayesbandit.models.binding import Binding
+from bayesbandit.models.conflicts import ONE, ZERO, Conflict, Default, Sample
 from bayesbandit.models.model import Model
 from bayesbandit.tracing import Source
 from bayesbandit.tracing.distributions import Valued
@@ -27,19 +31,21 @@ class ReadyMade(Model):
     """A model whose `params` are sized for the arms when those become known."""
 
     _is_ready_made = True
+    _contradicted: Callable[..., conflicts.Finding | None] | None = None
 
     def __init__(self, fn: Callable[..., Any], arms: Any, **params: Any) -> None:
         self.fn, self.params, self._source = fn, {}, shared_source(fn)
         self.labels = None if arms is None else checks.labels(arms)
         self._bindings = {}
+        self._defaults = {name: v for name, v in params.items() if isinstance(v, Default)}
         for name, value in params.items():
             limits: dict[str, Any] = {} if name in _UNBOUNDED else {"above": 0}
             if (named := checks.by_label(value)) is None:
                 self.params[name] = checks.array(name, value, **limits)
-                continue
-            for label, entry in named.items():
+            for label, entry in (named or {}).items():
                 checks.array(f"{name}[{label!r}]", entry, **limits)
-            self.params[name] = copy.deepcopy(value)
+            if isinstance(value, Mapping | pd.Series | pd.DataFrame):  # the arms may come later
+                self.params[name] = copy.deepcopy(value)
         if self.labels is not None:
             for name in self.params:
                 self._sized(name, self.labels)
@@ -65,17 +71,33 @@ class ReadyMade(Model):
                     )
                 entry = checks.array(f"prior[{name!r}]", prior.get(name, entries[0]))
                 entries = np.concatenate([entries, np.broadcast_to(entry, entries[:1].shape)])
-            arguments[name] = entries[0] if (entries == entries[0]).all() else entries
+            is_shared = (entries == entries[0]).all()
+            if not (is_shared and name in self._defaults):
+                arguments[name] = entries[0] if is_shared else entries
         return type(self)(**arguments, arms=labels)
 
     def _arguments(self) -> dict[str, Any]:
-        return self.params
+        return self.params | self._defaults
 
-    def _signature(self) -> str:
-        shown = {name: _plain(value) for name, value in self._arguments().items()}
+    def _signature(self, **changes: Any) -> str:
+        shown = {name: _plain(value) for name, value in (self._arguments() | changes).items()}
         shown |= {} if self.labels is None else {"arms": self._shown_arms()}
         arguments = ", ".join(f"{name}={checks.brief(value)}" for name, value in shown.items())
         return f"{type(self).__name__}({arguments})"
+
+    @property
+    def assumes_scale(self) -> bool:
+        return self._contradicted is not None
+
+    def conflict(self, binding: Binding, sample: Sample) -> Conflict | None:
+        if self._contradicted is None:
+            return None
+        if (found := self._contradicted(sample, **binding.program.params)) is None:
+            return None
+        changed = self._defaults.keys() | found.blamed
+        better = self._signature(**{k: v for k, v in found.better.items() if k in changed})
+        is_default = not self._defaults.keys().isdisjoint(found.blamed)
+        return Conflict(self._signature(), found.reason, better, is_default)
 
     def own_labels(self) -> checks.Labels | None:
         if self.labels is None:
@@ -99,11 +121,14 @@ class ReadyMade(Model):
         value, entry = self.params[name], self._entry_shape(name)
         if entry is None:
             return np.asarray(value, float)
-        if (named := checks.by_label(value)) is not None:
+        if isinstance(value, pd.DataFrame):
+            value = value.loc[list(labels)] if checks.is_by_arm(value, labels) else value
+        elif (named := checks.by_label(value, labels)) is not None:
             order = labels if checks.is_named(labels) else self._required_labels("")
             order = labels if named.keys() == set(labels) else order
             entries = checks.aligned(name, value, order)
             value = np.stack(np.broadcast_arrays(*entries, np.zeros(entry))[:-1], dtype=float)
+        value = np.asarray(value, float)
         if value.shape not in ((), entry, (len(labels), *entry)):
             raise ValueError(
                 f"{name} must be one number, or have shape {(len(labels), *entry)} for "
@@ -118,7 +143,9 @@ def shared_source(fn: Callable[..., Any]) -> Source:
 
 
 def _plain(value: Any) -> Any:
-    return dict(named) if (named := checks.by_label(value)) else np.asarray(value).tolist()
+    if (named := checks.by_label(value)) is not None:
+        return dict(named)
+    return float(value) if isinstance(value, Default) else np.asarray(value).tolist()
 
 
 def beta_bernoulli(arm: Array, reward: Any = None, *, alpha: Array, beta: Array) -> None:
@@ -141,7 +168,11 @@ def normal_normal(arm: Array, reward: Any = None, *, mean: Array, sd: Array, noi
 class NormalNormal(ReadyMade):
     """`mu ~ Normal(mean, sd)` and `reward ~ Normal(mu, noise)`, for each arm."""
 
-    def __init__(self, mean: Any = 0, sd: Any = 1, noise: Any = 1, *, arms: Any = None) -> None:
+    _contradicted = staticmethod(conflicts.normal_normal)
+
+    def __init__(
+        self, mean: Any = ZERO, sd: Any = ONE, noise: Any = ONE, *, arms: Any = None
+    ) -> None:
         super().__init__(normal_normal, arms, mean=mean, sd=sd, noise=noise)
 
 
@@ -159,8 +190,16 @@ class NormalInverseGamma(ReadyMade):
     `variance ~ InverseGamma(alpha, beta)` and `mu ~ Normal(mean, sqrt(variance / kappa))`.
     """
 
+    _contradicted = staticmethod(conflicts.normal_inverse_gamma)
+
     def __init__(
-        self, mean: Any = 0, kappa: Any = 1, alpha: Any = 1, beta: Any = 1, *, arms: Any = None
+        self,
+        mean: Any = ZERO,
+        kappa: Any = ONE,
+        alpha: Any = ONE,
+        beta: Any = ONE,
+        *,
+        arms: Any = None,
     ) -> None:
         super().__init__(normal_inverse_gamma, arms, mean=mean, kappa=kappa, alpha=alpha, beta=beta)
 
@@ -173,7 +212,9 @@ def gamma_poisson(arm: Array, reward: Any = None, *, alpha: Array, beta: Array) 
 class GammaPoisson(ReadyMade):
     """`rate ~ Gamma(shape alpha, rate beta)` and `reward ~ Poisson(rate)`, for each arm."""
 
-    def __init__(self, alpha: Any = 1, beta: Any = 1, *, arms: Any = None) -> None:
+    _contradicted = staticmethod(conflicts.gamma_poisson)
+
+    def __init__(self, alpha: Any = ONE, beta: Any = ONE, *, arms: Any = None) -> None:
         super().__init__(gamma_poisson, arms, alpha=alpha, beta=beta)
 
 
@@ -188,7 +229,9 @@ class GammaExponential(ReadyMade):
     Arms are ranked by their mean reward, 1 / rate.
     """
 
-    def __init__(self, alpha: Any = 1, beta: Any = 1, *, arms: Any = None) -> None:
+    _contradicted = staticmethod(conflicts.gamma_exponential)
+
+    def __init__(self, alpha: Any = ONE, beta: Any = ONE, *, arms: Any = None) -> None:
         super().__init__(gamma_exponential, arms, alpha=alpha, beta=beta)
 
 

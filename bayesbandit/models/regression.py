@@ -1,7 +1,7 @@
 """Ready-made models of rewards given features."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import numpy as np
 import numpyro
@@ -9,40 +9,84 @@ import numpyro.distributions as dist
 from jax import Array
 
 from bayesbandit import checks
+from bayesbandit.models import conflicts
+from bayesbandit.models.binding import Binding
+from bayesbandit.models.conflicts import ONE
 from bayesbandit.models.ready_made import ReadyMade
 from bayesbandit.tracing import Source
 
+_LOG_ODDS_SD = 2.5
 
-def _score(arm: Array, x: Array, sd: Array) -> Array:
+
+def _score(arm: Array, x: Array, sd: Array, intercept_sd: Array | None) -> Array:
     """`sd` is `[d]` for weights that the arms share, and `[K, d]` for weights of their own."""
+
+    def of_rows(latent: Array) -> Array:
+        return latent if sd.ndim == 1 else latent[arm]
+
     weights = numpyro.sample("weights", dist.Normal(0, sd))
-    return ((weights if sd.ndim == 1 else weights[arm]) * x.reshape(len(arm), -1)).sum(axis=1)
+    score = (of_rows(weights) * x.reshape(len(arm), -1)).sum(axis=1)
+    if intercept_sd is None:
+        return score
+    return score + of_rows(numpyro.sample("intercept", dist.Normal(0, intercept_sd)))
 
 
 def linear_gaussian(
-    arm: Array, x: Any = None, reward: Any = None, *, sd: Array, noise: Array
+    arm: Array,
+    x: Any = None,
+    reward: Any = None,
+    *,
+    sd: Array,
+    noise: Array,
+    intercept_sd: Any = None,
 ) -> None:
-    numpyro.sample("reward", dist.Normal(_score(arm, x, sd), noise), obs=reward)
+    numpyro.sample("reward", dist.Normal(_score(arm, x, sd, intercept_sd), noise), obs=reward)
 
 
-def logistic(arm: Array, x: Any = None, reward: Any = None, *, sd: Array) -> None:
-    numpyro.sample("reward", dist.Bernoulli(logits=_score(arm, x, sd)), obs=reward)
+def logistic(
+    arm: Array, x: Any = None, reward: Any = None, *, sd: Array, intercept_sd: Any = None
+) -> None:
+    numpyro.sample("reward", dist.Bernoulli(logits=_score(arm, x, sd, intercept_sd)), obs=reward)
 
 
 class _Regression(ReadyMade):
     def __init__(
-        self, fn: Callable[..., Any], arms: Any, per_arm: bool | None, **params: Any
+        self,
+        fn: Callable[..., Any],
+        arms: Any,
+        per_arm: bool | None,
+        intercept: bool | None,
+        **params: Any,
     ) -> None:
-        if per_arm not in (None, True, False):
-            raise ValueError(f"per_arm must be True, False or None, but it is {per_arm!r}.")
-        self.per_arm = per_arm
-        super().__init__(fn, arms, **{k: checks.array(k, v) for k, v in params.items()})
+        for name, value in {"per_arm": per_arm, "intercept": intercept}.items():
+            if value not in (None, True, False):
+                raise ValueError(f"{name} must be True, False or None, but it is {value!r}.")
+        self.per_arm, self.intercept = per_arm, intercept
+        super().__init__(fn, arms, **params)
+
+    @property
+    def needs_arm_features(self) -> bool:
+        return self.per_arm is False
+
+    def as_first_read(self) -> Self:
+        return self.with_params(intercept=False) if self.intercept is None else self
+
+    def own_labels(self) -> checks.Labels | None:
+        return self.labels
 
     def _arguments(self) -> dict[str, Any]:
-        return self.params | {"per_arm": self.per_arm}
+        intercept = {} if self.intercept is None else {"intercept": self.intercept}
+        return super()._arguments() | {"per_arm": self.per_arm} | intercept
 
     def _entry_shape(self, name: str) -> None:
         return None
+
+    def _whole_truth(self, truth: Any, binding: Binding) -> Any:
+        """Whoever gives the weights alone means no intercepts, and not random ones."""
+        intercept_sd = binding.program.params.get("intercept_sd")
+        if isinstance(truth, Mapping) and "weights" in truth and intercept_sd is not None:
+            return {"intercept": np.zeros_like(intercept_sd)} | dict(truth)
+        return truth
 
     def _program_parts(
         self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
@@ -52,41 +96,70 @@ class _Regression(ReadyMade):
                 "The arms share their features, so with shared weights they would all score alike. "
                 "Pass per_arm=True."
             )
-        size, sd = int(np.prod(x_shape or ())), self.params["sd"]
-        shape = (len(labels), size) if self.per_arm or not x_per_arm else (size,)
-        if x_shape is not None and sd.shape not in ((), (size,), shape):
+        params = {name: self._sized(name, labels) for name in self.params}
+        if x_shape is None:
+            return self._source, params
+        size, sd, has_own = int(np.prod(x_shape)), params["sd"], self.per_arm or not x_per_arm
+        shape = (len(labels), size) if has_own else (size,)
+        if sd.shape not in ((), (size,), shape):
             raise ValueError(
                 f"sd must be one number or one for each of the {size} features, but it has shape "
                 f"{sd.shape}."
             )
-        return self._source, self.params | {
-            "sd": sd * np.ones(shape) if x_shape is not None else sd
-        }
+        params["sd"] = sd * np.ones(shape)
+        if has_own if self.intercept is None else self.intercept:
+            least = params.get("noise", _LOG_ODDS_SD)
+            params["intercept_sd"] = np.asarray(np.maximum(params["sd"].max(axis=-1), least))
+        return self._source, params
 
 
 class LinearGaussian(_Regression):
-    """`weights ~ Normal(0, sd)` and `reward ~ Normal(x . weights, noise)`, updated exactly.
+    """`reward ~ Normal(intercept + x . weights, noise)`, with Normal priors, updated exactly.
 
     Parameters
     ----------
     sd
-        One number, or one for each feature. There is no intercept unless x has a column of ones.
+        The prior sd of the weights: one number, or one for each feature. That of an intercept is
+        the largest of them and `noise`.
+    noise
+        The sd of a reward about its mean.
     per_arm
-        Whether each arm has weights of its own. By default it does where an environment gives all
-        arms the same features. Otherwise, and in `fit`, they are shared.
+        Whether each arm has weights of its own. By default it does, unless an environment or
+        `choose` gives each arm features of its own.
+    intercept
+        Whether there is one. By default, arms with their own weights have their own intercepts.
     """
 
+    _contradicted = staticmethod(conflicts.linear_gaussian)
+
     def __init__(
-        self, sd: Any = 1, noise: float = 1, *, per_arm: bool | None = None, arms: Any = None
+        self,
+        sd: Any = ONE,
+        noise: float = ONE,
+        *,
+        per_arm: bool | None = None,
+        intercept: bool | None = None,
+        arms: Any = None,
     ) -> None:
-        super().__init__(linear_gaussian, arms, per_arm, sd=sd, noise=checks.number("noise", noise))
+        checks.number("noise", noise)
+        super().__init__(linear_gaussian, arms, per_arm, intercept, sd=sd, noise=noise)
 
 
 class Logistic(_Regression):
-    """`weights ~ Normal(0, sd)` and `reward ~ Bernoulli(sigmoid(x . weights))`.
+    """`reward ~ Bernoulli(sigmoid(intercept + x . weights))`, with Normal priors.
 
-    The arguments are those of `LinearGaussian`.
+    The arguments are those of `LinearGaussian`. An intercept's prior sd is at least 2.5, which
+    allows for rates as low as 0.1%.
     """
 
-    def __init__(self, sd: Any = 1, *, per_arm: bool | None = None, arms: Any = None) -> None:
-        super().__init__(logistic, arms, per_arm, sd=sd)
+    _contradicted = staticmethod(conflicts.logistic)
+
+    def __init__(
+        self,
+        sd: Any = ONE,
+        *,
+        per_arm: bool | None = None,
+        intercept: bool | None = None,
+        arms: Any = None,
+    ) -> None:
+        super().__init__(logistic, arms, per_arm, intercept, sd=sd)

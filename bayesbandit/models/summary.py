@@ -13,7 +13,7 @@ from bayesbandit.beliefs.marginals import Continuous, Draws
 from bayesbandit.beliefs.particles import Particles
 from bayesbandit.beliefs.weighted import WeightedDraws
 from bayesbandit.core import Belief, Context, Joint
-from bayesbandit.models.binding import Binding
+from bayesbandit.models.binding import Form
 from bayesbandit.models.observations import Population
 from bayesbandit.tracing import Latents, Program
 from bayesbandit.tracing.conjugacy import assemble
@@ -26,7 +26,7 @@ _POPULATION_CELLS = 2**30
 
 def summarise(
     belief: Belief,
-    binding: Binding,
+    form: Form,
     key: np.ndarray,
     x: Any,
     level: float,
@@ -41,7 +41,7 @@ def summarise(
     `x` is `[K, ...]`, or a `Population`. Only arms that are `available` can be best. Unless it
     `needs_draws`, thousands of independent arms get only enough to place their maximum.
     """
-    tail, labels = (1 - checks.level(level)) / 2, binding.labels
+    tail, labels = (1 - checks.level(level)) / 2, form.labels
     base = None if control is None else checks.position("control", control, labels)
     width = max(len(labels), belief.width)
     is_separate = belief.has_independent_arms() and not (needs_draws or control is not None)
@@ -50,8 +50,8 @@ def summarise(
     with lanes.settings():
         source = belief
         if isinstance(x, Population):
-            places, rows = binding.proof and binding.proof.places, _thinned(x, binding, rough)
-            source = lanes.jit(_averaged, static=(2,))(belief, key, places, binding.program, rows)
+            rows, averaged = _thinned(x, len(labels), rough), lanes.jit(_averaged, static=(2, 3))
+            source = averaged(belief, key, len(labels), form.places, form.program, rows)
             x, count = None, 0
         columns, joint = jax.device_get(
             lanes.jit(_summarise, static=(5,))(source, key, x, available, tail, count)
@@ -79,10 +79,10 @@ def expected(program: Program, latents: Latents, x: Any) -> jax.Array:
     return lanes.spread(mapped, next(iter(latents.values())).shape[-1]).data
 
 
-def _thinned(population: Population, binding: Binding, rough: bool) -> tuple[Any, Any, int]:
+def _thinned(population: Population, arms: int, rough: bool) -> tuple[Any, Any, int]:
     """Evenly spaced rows if there are too many, in arrays of one size; and how many are real."""
     x, weights = population
-    cells = FEWEST_DRAWS * len(binding.labels) * max(x[0].size, 1)
+    cells = FEWEST_DRAWS * arms * max(x[0].size, 1)
     most = int(np.clip(_POPULATION_CELLS // cells // (20 if rough else 1), 256, 2**16))
     if len(x) > most:
         levels = (np.arange(most) + 0.5) / most * weights.sum()
@@ -90,15 +90,23 @@ def _thinned(population: Population, binding: Binding, rough: bool) -> tuple[Any
     return np.resize(x, (most, *x.shape[1:])), np.resize(weights / weights.sum(), most), len(x)
 
 
-def _averaged(belief: Belief, key: jax.Array, places: Any, program: Program, rows: Any) -> Joint:
-    latents, (x, weights, count) = draw_latents(belief, key, places), rows
-    size = next(iter(latents.values())).shape[-1]
+def _averaged(
+    belief: Belief, key: jax.Array, arms: int, places: Any, program: Program | None, rows: Any
+) -> Joint:
+    x, weights, count = rows
+    latents = {} if program is None else draw_latents(belief, key, places)
+    size = next(iter(latents.values())).shape[-1] if latents else FEWEST_DRAWS
+
+    def at(features: jax.Array) -> jax.Array:
+        if program is not None:
+            return expected(program, latents, features)
+        context = Context(jnp.int32(0), features)
+        return lanes.over_keys(lambda key: belief.sample(key, context), threefry.wrap(key), size)
 
     def add(row: jax.Array, total: jax.Array) -> jax.Array:
-        features = jnp.broadcast_to(x[row], (program.arms, *x.shape[1:]))
-        return total + weights[row] * expected(program, latents, features)
+        return total + weights[row] * at(jnp.broadcast_to(x[row], (arms, *x.shape[1:])))
 
-    draws = jax.lax.fori_loop(0, count, add, jnp.zeros((program.arms, size)))
+    draws = jax.lax.fori_loop(0, count, add, jnp.zeros((arms, size)))
     is_weighted = isinstance(belief, Particles)
     return Joint(draws, belief.cloud.weights if is_weighted else jnp.full(size, 1 / size))  # type: ignore[attr-defined]
 

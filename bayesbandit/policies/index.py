@@ -11,7 +11,8 @@ from jax import Array
 from bayesbandit import checks
 from bayesbandit.beliefs.log_odds import crossing
 from bayesbandit.core import Belief, Context, Decision, Problem, Space, Support
-from bayesbandit.models import Model
+from bayesbandit.models import Model, conflicts
+from bayesbandit.models.conflicts import Conflict, Sample
 from bayesbandit.policies.learning import (
     BeliefPolicy,
     choose_best,
@@ -81,12 +82,13 @@ class UCB(BeliefPolicy):
     scale: float
     fixed_horizon: bool
     horizon: float | None = eqx.field(default=None, repr=False)
+    has_default_width: bool = eqx.field(default=False, repr=False)
     randomises: ClassVar[bool] = False
 
     def __init__(
         self,
         c: float = 2,
-        scale: float = 1,
+        scale: float = conflicts.ONE,
         *,
         fixed_horizon: bool = False,
         model: Model | Belief | None = None,
@@ -95,6 +97,21 @@ class UCB(BeliefPolicy):
         self.c = checks.number("c", c, least=0)
         self.scale = checks.number("scale", scale, above=0)
         self.fixed_horizon, self.model, self.inference = bool(fixed_horizon), model, inference
+        self.has_default_width = isinstance(scale, conflicts.Default) and model is None
+
+    @property
+    def assumes_scale(self) -> bool:
+        return bool(self.has_default_width) or super().assumes_scale
+
+    def conflict(self, problem: Problem, sample: Sample) -> Conflict | None:
+        if not self.has_default_width:
+            return super().conflict(problem, sample)
+        arms = conflicts.Moments.of(sample)
+        if not conflicts.is_noisier(arms.squares / max(self.c / 2, 1), arms.freedom):
+            return None
+        noise = conflicts.rounded(arms.noise)
+        reason = f"their noise has an sd of about {noise:g}"
+        return Conflict("UCB(scale=1)", reason, f"UCB(scale={noise:g})", is_default=True)
 
     def prepare(self, problem: Problem) -> Self:
         horizon = required_horizon(problem, "Fixed-horizon UCB") if self.fixed_horizon else 0

@@ -2,23 +2,26 @@
 
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr
 
 from bayesbandit import checks, random
-from bayesbandit.core import Belief, Context, Decision, Problem, Space
+from bayesbandit.core import Belief, Context, Decision, Joint, Problem, Space
 from bayesbandit.core.interfaces import JOINT_DRAWS
 from bayesbandit.models import Model
 from bayesbandit.policies.learning import (
     BeliefPolicy,
+    averaged,
     draw_from,
     require_single_arms,
     required_model,
 )
 
 _RESOLVED = 0.01  # the least chance of a challenger that draws and quadrature resolve
+_MOST_REPEATS, _REPEATED_PAIRS = 16, 2**16
 
 
 class TopTwoThompson(BeliefPolicy):
@@ -69,6 +72,8 @@ class IDS(BeliefPolicy):
     is the variance of its expected reward given which arm is best. Both come from posterior draws.
     """
 
+    repeats: int = eqx.field(static=True, default=1, repr=False)
+    """How many sets of draws `probs` averages over, as many choices may share its answer."""
     work: ClassVar[int] = JOINT_DRAWS
 
     def __init__(self, model: Model | Belief, inference: Any = "auto") -> None:
@@ -77,11 +82,32 @@ class IDS(BeliefPolicy):
     def prepare(self, problem: Problem) -> Self:
         require_single_arms(problem, "IDS")
         checks.count("the number of arms for IDS", problem.arms, most=2000)
-        return super().prepare(problem)
+        wanted = _MOST_REPEATS if problem.live else min(problem.batch, _MOST_REPEATS)
+        repeats = max(1, min(wanted, _REPEATED_PAIRS // problem.arms**2))
+        return super().prepare(problem).replace(repeats=repeats)
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         joint_key, tie_key, draw_key = random.split(key, 3)
         joint = self.belief.joint(joint_key, context)
+        return draw_from(draw_key, self._mixture(tie_key, joint, space))
+
+    def probs(self, key: Array, context: Context, space: Space) -> Array:
+        """One set of draws favours one or two arms, even among equals, so this averages many."""
+        if self.repeats == 1:
+            return super().probs(key, context, space)
+
+        def of_fresh_draws(key: Array) -> Array:
+            joint_key, tie_key = random.split(key)
+            return self._mixture(tie_key, Belief.joint(self.belief, joint_key, context), space)
+
+        probs = averaged(of_fresh_draws, key, self.repeats)
+        if not self.belief.has_independent_arms():
+            return probs
+        mean, sd = self.belief.marginals(context).cumulants()[:2]
+        is_twin = (mean == mean[:, None]) & (sd == sd[:, None]) & space.masked(sd == sd, False)
+        return space.masked((is_twin * probs).sum(axis=1) / is_twin.sum(axis=1), 0)
+
+    def _mixture(self, key: Array, joint: Joint, space: Space) -> Array:
         offered = joint.among(space.available)
         losses = offered.draws.max(axis=0) - joint.draws
         regret = (losses * joint.weights).sum(axis=1)
@@ -91,7 +117,7 @@ class IDS(BeliefPolicy):
         information = ((centred @ wins.T) ** 2 / jnp.where(chance > 0, chance, 1)).sum(axis=1)
         if space.available is not None:
             regret = space.masked(regret, 2 * space.masked(regret, 0).max() + 1)
-        return draw_from(draw_key, least_ratio(tie_key, regret, space.masked(information, 0)))
+        return least_ratio(key, regret, space.masked(information, 0))
 
 
 def least_ratio(key: Array, regret: Array, information: Array) -> Array:

@@ -1,15 +1,17 @@
 """What all policies that keep a belief have in common."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import checks, lanes, random, threefry
 from bayesbandit.beliefs import SampleMeans
 from bayesbandit.core import Belief, Decision, Policy, Problem, Rows, Space
 from bayesbandit.models import Model
+from bayesbandit.models.conflicts import Conflict, Sample
 
 
 class BeliefPolicy(Policy):
@@ -39,6 +41,16 @@ class BeliefPolicy(Policy):
         # Without the model, policies that differ only in their priors share one compilation.
         return self.replace(model=None, inference=None, belief=belief)
 
+    @property
+    def assumes_scale(self) -> bool:
+        """Whether `conflict` can find anything."""
+        return isinstance(self.model, Model) and self.model.assumes_scale
+
+    def conflict(self, problem: Problem, sample: Sample) -> Conflict | None:
+        """How rewards contradict the scale that it assumes, if they do. Ask before `prepare`."""
+        assert isinstance(self.model, Model)
+        return self.model.conflict(self.model.binding(problem), sample)
+
     def reset(self, key: Array) -> Self:
         return self.replace(belief=self.belief.reset(key))
 
@@ -61,6 +73,25 @@ class BeliefPolicy(Policy):
         if isinstance(self.model, Model):
             return {"": self.model.describe(self.inference)} | shown
         return shown if self.model is None else {"": repr(self.model)} | shown
+
+
+def assuming_scale(policy: Policy) -> list[BeliefPolicy]:
+    """The parts of a policy that rewards on another scale would mislead."""
+    return [p for p in policy.parts() if isinstance(p, BeliefPolicy) and p.assumes_scale]
+
+
+def conflict_of(policy: Policy, problem: Problem, sample: Sample) -> Conflict | None:
+    """How finite rewards contradict what a policy assumes of their scale, if they do."""
+    found = (part.conflict(problem, sample) for part in assuming_scale(policy) if len(sample.arm))
+    return next((conflict for conflict in found if conflict is not None), None)
+
+
+def averaged(probs: Callable[[Array], Array], key: Array, count: int) -> Array:
+    """The mean of noisy probabilities `[K]` over `count` keys."""
+    if count == 1:
+        return probs(key)
+    found = lanes.vmap(lambda n: probs(threefry.fold_in(key, n)))(lanes.Lanes(jnp.arange(count)))
+    return found.data.mean(axis=-1) if lanes.is_lanes(found) else found  # exact ones ignore keys
 
 
 def choose_best(key: Array, scores: Array, space: Space) -> Decision:

@@ -11,8 +11,10 @@ from jax import Array
 
 from bayesbandit import checks, random, threefry
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
-from bayesbandit.policies.learning import draw_from, even_probs, require_single_arms
+from bayesbandit.policies.learning import averaged, draw_from, even_probs, require_single_arms
 from bayesbandit.spaces import Minimax
+
+_REPEATS, _FEW_ARMS = 16, 64
 
 
 class Wrapper(Policy):
@@ -116,6 +118,8 @@ class WithPropensities(Wrapper):
     seen: Any = eqx.field(repr=False)
     key: Any = eqx.field(repr=False)
     """The words of the key behind any sampled probabilities, so that a batch shares them."""
+    repeats: int = eqx.field(static=True, default=1, repr=False)
+    """How many times to find sampled probabilities, whose noise a whole batch shares."""
     work: ClassVar[int] = 64
     sets_own_floor: ClassVar[bool] = True
 
@@ -135,14 +139,16 @@ class WithPropensities(Wrapper):
                 f"{type(self.policy).__name__} already logs its probabilities, and a floor would "
                 "override its own limits on them. Use it without WithPropensities."
             )
-        return super().prepare(problem)
+        is_shared = problem.live and problem.x_shape is None and problem.arms <= _FEW_ARMS
+        return super().prepare(problem).replace(repeats=_REPEATS if is_shared else 1)
 
     def reset(self, key: Array) -> Self:
         inner_key, own_key = random.split(key)
         return super().reset(inner_key).replace(key=jax.random.key_data(own_key))
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
-        probs = probs_of(self.policy, threefry.wrap(self.key), context, space)
+        find = partial(probs_of, self.policy, context=context, space=space)
+        probs = averaged(find, threefry.wrap(self.key), self.repeats)
         floor = self.floor * (self.seen + 1) ** -self.decay * even_probs(space)
         return draw_from(key, floored(restricted(probs, space), floor))
 

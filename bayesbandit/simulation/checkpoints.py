@@ -1,6 +1,5 @@
 """A folder in which a study saves its blocks, so that the same call can resume it."""
 
-import hashlib
 import io
 import json
 import os
@@ -9,8 +8,6 @@ import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +16,7 @@ import numpy as np
 
 from bayesbandit.checks import StorageError
 from bayesbandit.models import identity
+from bayesbandit.models.identity import build
 
 FORMAT = 1
 SAVE_SECONDS = 30.0
@@ -68,6 +66,8 @@ class Checkpoint:
                 f"{self.folder} holds another study: {found}. Repeat the first call, or give a new "
                 "folder."
             )
+        if identity.is_first_release(known):
+            given = {name: value for name, value in given.items() if name != identity.RELEASE}
         if not (self.has_old_rule or known.keys() >= given.keys()):
             self._write(about, json.dumps({"format": FORMAT, "study": given | known}).encode())
 
@@ -122,6 +122,16 @@ class Checkpoint:
             raise StorageError(f"{file} is damaged. {fix or 'Give a new folder'}.") from error
 
 
+def is_from_first_release(path: Any) -> bool:
+    """Whether a folder holds a study of 0.1.0, which must go on with the models of that release."""
+    try:
+        return identity.is_first_release(
+            json.loads(Path(path, "study.json").expanduser().read_bytes())["study"]
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return False  # opening it reports any fault
+
+
 def _claimed(file: Path, own: dict[str, Any]) -> Any:
     """What the file holds, which is `own` if this process is the first to make it."""
     try:
@@ -139,33 +149,8 @@ def _claimed(file: Path, own: dict[str, Any]) -> Any:
     return json.loads(file.read_bytes())
 
 
-@cache
-def build() -> str:
-    """A name for the running code. Within one, traced programs and states keep their form."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    versions = " ".join(map(version, ("jax", "numpyro", "optax")))
-    return "build " + digest(versions, *(source.read_bytes() for source in sources))
-
-
-def digest(*parts: Any) -> str:
-    """Of text, bytes and arrays."""
-    found = hashlib.sha256()
-    for part in parts:
-        found.update(part if isinstance(part, bytes) else plain(part).tobytes())
-    return found.hexdigest()[:15]
-
-
-def plain(leaf: Any) -> np.ndarray:
-    """A NumPy array, which for a random key holds its words."""
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-
-
 def restored(like: jax.Array, array: Any) -> jax.Array:
-    """The reverse of `plain`, on the devices of `like`."""
-    if _is_key(like):
+    """The reverse of `identity.plain`, on the devices of `like`."""
+    if identity.is_key(like):
         array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
     return jax.device_put(array, like.sharding if like.committed else None)
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

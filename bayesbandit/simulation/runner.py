@@ -13,6 +13,7 @@ import numpy as np
 from bayesbandit import lanes, threefry
 from bayesbandit.beliefs.weighted import density_error
 from bayesbandit.core import Environment, Policy, Rows, Space
+from bayesbandit.models import identity
 from bayesbandit.simulation import checkpoints, loop
 from bayesbandit.simulation.checkpoints import Arrays, Checkpoint
 from bayesbandit.simulation.devices import Devices
@@ -105,10 +106,7 @@ class Run:
             state = loop.begin(plan, loop.draw_instances(plan, i, environment, seed), *others)
             return loop.advance(plan, state, i, i[None], i, i)
 
-        with lanes.settings(), lanes.TRACING:
-            traced = jax.jit(play).trace(*parts, np.int32(0), np.zeros(2, np.uint32))
-            code = traced.lower(lowering_platforms=("cpu",)).as_text().encode()
-        return checkpoints.digest(code, *jax.tree.leaves(parts))
+        return identity.code_digest(play, *parts, np.int32(0), np.zeros(2, np.uint32))
 
     def play_block(self, block: range, should_stop: Callable[[], bool | None]) -> None:
         """Play these replicates to the end, asking `should_stop` between calls."""
@@ -223,7 +221,7 @@ class Run:
         with self._lock:
             outputs = {name: values[self._rows(block)] for name, values in self.outputs.items()}
         paused = state and {
-            **{f"state/{i}": checkpoints.plain(x) for i, x in enumerate(jax.tree.leaves(state))},
+            **{f"state/{i}": identity.plain(x) for i, x in enumerate(jax.tree.leaves(state))},
             "state/step": np.array(step),
             "state/layout": np.array(self._layout),
         }
@@ -243,7 +241,7 @@ class Run:
 
     @property
     def _layout(self) -> str:
-        return f"{checkpoints.build()}, {self.study.devices.count} x {self.plan.lanes} replicates"
+        return f"{identity.build()}, {self.study.devices.count} x {self.plan.lanes} replicates"
 
 
 def play(runs: list[Run], workers: int, progress: bool | None) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -14,10 +15,11 @@ from bayesbandit.analysis import StopRule
 from bayesbandit.core import Belief, Environment, Policy, Problem
 from bayesbandit.inference import FitWarning
 from bayesbandit.models import Model, identity
-from bayesbandit.simulation import checkpoints, runner, sizing, watching
+from bayesbandit.simulation import checkpoints, pilot, runner, sizing, watching
 from bayesbandit.simulation.devices import Devices, gathered, share, together
 from bayesbandit.simulation.precision import needs_float64
 from bayesbandit.simulation.result import Result
+from bayesbandit.tracing import ModelError
 
 MOST_ROUNDS = MOST_REPLICATES = 10**9
 _REFIT_CELLS = 2**22  # room for one replicate's draws on a chunk of its rows
@@ -88,6 +90,9 @@ def simulate(
     if precision not in ("auto", "float64"):
         raise ValueError(f"precision must be 'auto' or 'float64', but it is {precision!r}.")
     named, environment = _named(policies), _as_environment(environment)
+    if is_first_release := checkpoints.is_from_first_release(checkpoint):
+        named = {name: identity.as_first_read(policy) for name, policy in named.items()}
+        environment = identity.as_first_read(environment)
     problem = dataclasses.replace(environment.problem(), horizon=rounds, batch=batch)
     marks = _marks(record, rounds, batch)
     _check_memory(problem, len(named), replicates, marks.size, batch, log)
@@ -97,22 +102,37 @@ def simulate(
         world = environment.prepare(replicates, rounds).as_arrays()
         prepared = {name: _prepared(name, policy, problem) for name, policy in named.items()}
     checks.memory("The environment's buffers", 24.0 * world.stored, "Lower rounds or the delay.")
+    if not is_first_release:
+        pilot.check_scales(named.values(), environment, world, problem, replicates)
     own = share(replicates)
     study = runner.Study(
         world, problem.space.as_arrays(), seed, rounds, own, marks, Devices(devices, len(own))
     )
     with jax.default_device(study.devices.first):
         workers = workers or sizing.count_workers(study.devices.count)
-        runs = _runs(prepared, rule, study, problem, workers, bool(log), precision)
     settings: dict[str, Any] = {"seed": seed, "rounds": rounds, "replicates": replicates}
-    settings |= {"batch": batch, "record": marks, "log": bool(log), "float64": runs[0].plan.float64}
+    settings |= {"batch": batch, "record": marks, "log": bool(log)}
     settings |= {"the policies' names": repr([*named]), "stop": stop, "environment": environment}
     settings |= {f"policies[{name!r}]": policy for name, policy in named.items()}
 
-    with together(lambda: int(checkpoints.digest(repr(identity.identity(settings, []))), 16)):
-        if checkpoint is not None:
-            _resume(runs, checkpoint, identity.identity(settings, _bindings(named, problem)))
-        runner.play(runs, workers, progress)
+    def played(precision: str, folder: Any) -> list[runner.Run]:
+        with jax.default_device(study.devices.first):
+            runs = _runs(prepared, rule, study, problem, workers, bool(log), precision)
+        about = settings | {"float64": runs[0].plan.float64}
+        try:
+            with together(lambda: int(identity.digest(repr(identity.identity(about, []))), 16)):
+                if folder is not None:
+                    _resume(runs, folder, identity.identity(about, _bindings(named, problem)))
+                runner.play(runs, workers, progress)
+        except (ModelError, runner.SimulationError):
+            if runs[0].plan.float64 or jax.process_count() > 1:
+                raise
+        else:
+            return runs
+        # A number that is not finite may only have left float32's range.
+        return played("float64", folder and Path(folder, "float64"))
+
+    runs = played(precision, checkpoint)
     outputs = {
         run.name: {
             name: gathered(run.outputs.pop(name), replicates) for name in sorted(run.outputs)

@@ -55,7 +55,7 @@ class Constraints:
 
     @staticmethod
     def _shares(name: str, value: Any, default: float, labels: checks.Labels) -> np.ndarray:
-        if (named := checks.by_label(value)) is not None:
+        if (named := checks.by_label(value, labels)) is not None:
             value = checks.aligned(name, dict.fromkeys(labels, default) | dict(named), labels)
         shares = checks.array(name, value, least=0, most=1)
         if shares.shape not in ((), (len(labels),)):

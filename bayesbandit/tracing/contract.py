@@ -34,6 +34,7 @@ from bayesbandit.tracing.program import (
 )
 
 _FEW, _MORE = 5, 7  # numbers of rows to trace with
+_ENDS = (("lower_bound", -math.inf), ("upper_bound", math.inf))
 _REWARD_LINE = 'numpyro.sample("reward", dist.Normal(mean[arm], 1), obs=reward)'
 
 
@@ -42,6 +43,8 @@ class CheckedProgram(NamedTuple):
 
     program: Program
     supports: dict[str, Support]
+    has_row_bounds: bool
+    """Whether some rows allow fewer rewards than `supports` does."""
 
 
 class _Seen(NamedTuple):
@@ -82,7 +85,9 @@ def check_contract(
                 "depend on the rows. Compute totals, centring and time trends outside the model, "
                 "and pass them in through params= or x."
             )
-    return CheckedProgram(program, {name: _support(**bound) for name, bound in bounds.items()})
+    has_row_bounds = any(bound.get("varies", False) for bound in bounds.values())
+    supports = {name: _support(**bound) for name, bound in bounds.items()}
+    return CheckedProgram(program, supports, has_row_bounds)
 
 
 def check_signature(source: Source, params: Mapping[str, Any]) -> None:
@@ -116,6 +121,16 @@ def _inspect(
     (few, mean_shape), (more, _) = (_sketch(program, rows, False) for rows in (_FEW, _MORE))
     observed = _observed_names(source, few, more)
     for name, seen in few.items():
+        if (
+            name in observed
+            and len(seen.shape) > 1
+            and more[name].shape == (_MORE, *seen.shape[1:])
+        ):
+            raise ModelError(
+                f"Site {name!r} of {source.name} gives a vector for each row, but must give one "
+                "number. Give each part a site and an argument of its own, as in fn(arm, "
+                f'clicks=None, spend=None), and add numpyro.deterministic("{EXPECTED}", ...).'
+            )
         if name in observed and (seen.shape, more[name].shape) != ((_FEW,), (_MORE,)):
             raise ModelError(
                 f"Site {name!r} of {source.name} must give one number for each row, but for {_FEW} "
@@ -362,11 +377,50 @@ def _bounds(first: Any, second: Any) -> dict[str, Any]:
     boolean = type(one) is type(constraints.boolean)
     low = limit("lower_bound", 0 if boolean else -math.inf, jnp.min)
     high = limit("upper_bound", 1 if boolean else math.inf, jnp.max)
-    return {"low": low, "high": high, "integer": one.is_discrete, "closed": jnp.any(one(low))}
+    ends = [jnp.asarray(getattr(one, name, 0), float) for name, _ in _ENDS]
+    varies = any(end.ndim for end in ends)
+    closed = jnp.any(one(low))
+    return {
+        "low": low,
+        "high": high,
+        "integer": one.is_discrete,
+        "closed": closed,
+        "varies": varies,
+    }
+
+
+def row_limits(program: Program, arm: Array, x: Array | None, reward: Any) -> dict[str, Any]:
+    """Each row's least and greatest reward `[N]`, by site. One that latents move is infinite."""
+
+    def limits(shift: float) -> dict[str, list[Array]]:
+        sites = program.run(
+            lambda site: plausible(site, lambda shape: jnp.full(shape, shift)), arm, x, reward
+        )
+        supports = {
+            s.name: distributions.base_support(sites[s.name]["fn"]) for s in program.observed
+        }
+        return {
+            name: [jnp.broadcast_to(getattr(support, end, none), arm.shape) for end, none in _ENDS]
+            for name, support in supports.items()
+        }
+
+    first, second = limits(-2.0), limits(3.0)
+    return {
+        name: [
+            jnp.where(a == b, a, none)
+            for a, b, (_, none) in zip(first[name], second[name], _ENDS, strict=True)
+        ]
+        for name in first
+    }
 
 
 def _support(
-    values: Any = None, low: Any = 0, high: Any = 0, integer: Any = False, closed: Any = True
+    values: Any = None,
+    low: Any = 0,
+    high: Any = 0,
+    integer: Any = False,
+    closed: Any = True,
+    **_: Any,
 ) -> Support:
     if values is not None:
         return Support.of(np.asarray(values))

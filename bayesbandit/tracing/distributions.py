@@ -10,6 +10,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from bayesbandit import random
+from bayesbandit.tracing.truncated import TruncatedNormal
 
 
 class _Listed(constraints.Constraint):
@@ -72,7 +73,12 @@ def mask(distribution: Any) -> Any:
 
 def log_prob(distribution: Any, value: Array) -> Array:
     """NumPyro rules out values beyond a bound only while its validation is on. This always does."""
-    base, density = unwrapped(distribution, masks=True), distribution.log_prob(value)
+    base = unwrapped(distribution, masks=True)
+    if not distribution.event_dim and (truncated := TruncatedNormal.of(base)):
+        density = jnp.where(base.support(value), truncated.log_prob(value), -jnp.inf)
+        density = jnp.where(mask(distribution), density, 0)
+        return density + jnp.zeros(distribution.batch_shape)
+    density = distribution.log_prob(value)
     bounds = [getattr(base.support, end, 0) for end in ("lower_bound", "upper_bound")]
     if base._validate_args or all(isinstance(bound, int | float) for bound in bounds):
         return density
@@ -94,12 +100,17 @@ def mean(distribution: Any) -> Array:
     base = unwrapped(distribution, masks=True)
     if isinstance(base, dist.CategoricalProbs | dist.CategoricalLogits | dist.Cauchy):
         raise NotImplementedError
-    return jnp.broadcast_to(base.mean, distribution.shape()).astype(float)
+    truncated = TruncatedNormal.of(base)
+    return jnp.broadcast_to(
+        truncated.mean() if truncated else base.mean, distribution.shape()
+    ).astype(float)
 
 
 def draw(key: Array, distribution: Any) -> Array:
     """Sample as `distribution.sample` does, but without loops for the common families."""
     base = unwrapped(distribution, masks=True)
+    if truncated := TruncatedNormal.of(base):
+        return truncated.draw(key, distribution.shape())
     sampler = _SAMPLERS.get(type(base))
     return distribution.sample(key) if sampler is None else sampler(key, base, distribution.shape())
 

@@ -147,3 +147,17 @@ def test_a_target_may_name_each_rows_arm():
         assert bb.evaluate(log, target).estimate["ipw"] == pytest.approx(expected)
     with pytest.raises(ValueError, match="in row 1 they sum to 0"):
         bb.evaluate(log, ["a", None, *chosen[2:]])
+
+
+@pytest.mark.filterwarnings("ignore::bayesbandit.AnalysisWarning")
+def test_intervals_cover_when_the_log_lacks_the_heaviest_rows():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(100):
+        is_regular = rng.random(1000) < 0.3  # they convert, and are seldom shown arm 1
+        chance = np.where(is_regular, 0.001, 0.5)
+        arm = (rng.random(1000) < chance).astype(int)
+        reward = rng.random(1000) < np.where(is_regular, 0.9, 0.2)
+        log = {"arm": arm, "reward": reward, "propensity": np.where(arm, chance, 1 - chance)}
+        table = bb.evaluate(log, {1: 1})
+        covered.append((table.lower <= 0.41) & (table.upper >= 0.41))
+    assert np.mean(covered, axis=0).min() >= 0.93

@@ -50,7 +50,7 @@ def tables():
         world = bb.envs.Classification(
             table.drop(columns="split", errors="ignore"), "class", intercept=name == "shuttle"
         )
-        policy = bb.Thompson(bb.models.LinearGaussian(noise=0.3))
+        policy = bb.Thompson(bb.models.LinearGaussian(noise=0.3, intercept=False))
         run = partial(
             bb.simulate, policy, world, rounds=rounds, replicates=16, seed=0, progress=False
         )

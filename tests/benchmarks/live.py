@@ -1,11 +1,13 @@
 """Live experiments: single calls, a million rows, many arms, and a day's update."""
 
+import gc
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import psutil
 
 import bayesbandit as bb
 from tests.benchmarks.measuring import Row, best_seconds, seconds
@@ -117,4 +119,36 @@ def daily_update():
         yield Row(name, max(days[10:]), "s", most=5, note="the slowest of six days")
 
 
-BENCHMARKS = [single_calls, million_rows, many_arms, daily_update]
+def long_memory():
+    """Growth over the last 16,000 of 20,000 calls. A live call's own row takes about 0.5 kB."""
+
+    def live(inference):
+        experiment = bb.Experiment(bb.Thompson(bb.models.BetaBernoulli(), inference), 3, seed=0)
+        return lambda number: experiment.observe(experiment.choose().id, number % 5 == 0)
+
+    def updates(inference):
+        latest = [bb.models.BetaBernoulli(arms=3).fit([0], [1], inference=inference)]
+        return lambda number: latest.append(latest.pop().update([number % 3], [number % 5 == 0]))
+
+    def trials(method):
+        run = bb.Search(dict.fromkeys("abcdef", range(6)), method)
+        return lambda number: run.tell(run.ask(), np.sin(number))
+
+    engines = ("conjugate", "smc", "nuts", "svi", "laplace")
+    jobs = {f"choose and observe, {name}": (live, name) for name in engines}
+    jobs |= {f"Posterior.update, {name}": (updates, name) for name in engines}
+    jobs |= {"ask and tell": (trials, bb.AdditiveThompson())}
+    for name, (make, setting) in jobs.items():
+        call, sizes = make(setting), []
+        for number in range(20_000):
+            call(number)
+            if number in (3_999, 16_999, 19_999):
+                gc.collect()
+                sizes.append(psutil.Process().memory_info().rss / 1e6)
+        note = f"{sizes[2] - sizes[1]:.1f} MB over the last 3,000"
+        yield Row(
+            f"{name}: growth in 1,000 calls", (sizes[2] - sizes[0]) / 16, "MB", most=5, note=note
+        )
+
+
+BENCHMARKS = [single_calls, million_rows, many_arms, daily_update, long_memory]

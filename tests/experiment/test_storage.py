@@ -18,6 +18,7 @@ import pytest
 
 import bayesbandit as bb
 from bayesbandit.experiment import recorder
+from tests import released
 from tests.running import ARMS, BETA, beta, clicks, named, outcome, play, rewards_of
 
 ROOT = Path(__file__).parents[2]
@@ -74,7 +75,7 @@ def test_another_releases_checkpoint_is_refitted(path, monkeypatch):
 
 
 def test_a_version_1_file(path):
-    sql(path, (Path(__file__).parent / "version_1.sql").read_text(encoding="utf-8"))
+    released.restore("clicks", path)
     live = bb.Experiment(bb.Thompson(BETA), ["old", "新"], seed=3, path=path)
     summary = live.summary()
     assert list(summary.index) == ["old", "新", 7]

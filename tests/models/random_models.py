@@ -119,7 +119,9 @@ def check(text, seed=0):
     reward = reward - 4.5 * ("Normal" in text)
     try:
         posterior = bb.Model(names["model"], ARMS).fit(arm, reward, x, "conjugate")
-    except bb.ModelError:
+    except bb.ModelError as refusal:
+        if "its density on the rows" in str(refusal):  # the guard caught a false proof
+            return True, np.inf
         return False, 0.0
     points = {
         site.name: {"p": rng.beta(1, 1, size) if "Beta" in text else rng.gamma(2, 2, size),

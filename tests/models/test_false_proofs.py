@@ -5,6 +5,8 @@ import pytest
 from numpyro import sample
 
 import bayesbandit as bb
+from bayesbandit.experiment import recorder
+from bayesbandit.tracing import linearity
 from tests.models import random_models
 
 
@@ -74,3 +76,41 @@ def test_whatever_is_called_exact_agrees_with_the_density(seeds):
         if seed % 25 == 24:
             jax.clear_caches()
     assert exact > len(seeds) / 4
+
+
+@pytest.fixture
+def mistaken(monkeypatch):
+    """A model whose proof wrongly gives each arm a block of weights, though all read `b`."""
+    monkeypatch.setattr(linearity, "independent_blocks", lambda *_: np.arange(4)[:, None])
+    return bb.Model(weekend(lambda b, day: b * (day >= 5)), 3)
+
+
+def test_rows_that_contradict_a_proof_are_fitted_without_it(mistaken):
+    rng = np.random.default_rng(0)
+    arm, day = rng.integers(3, size=600), np.sort(rng.integers(7, size=(600, 1)), axis=0)
+    design = np.c_[np.eye(3)[arm], day >= 5]
+    reward = rng.normal(design @ [0, 0.2, 0.4, 3])
+    right = np.linalg.solve(design.T @ design + np.eye(4) / 4, design.T @ reward)[:3]
+    weekdays = mistaken.fit(arm[:300], reward[:300], day[:300])
+    posterior = weekdays.update(arm[300:], reward[300:], day[300:])
+    assert weekdays.engine.startswith("conjugate")
+    assert posterior.engine.startswith("SMC (no exact update, as its density on the rows")
+    live = bb.Experiment(bb.Thompson(mistaken), seed=0)
+    live.update(arm, reward, day)
+    for source in (posterior, live):
+        np.testing.assert_allclose(source.summary([0])["mean"], right, atol=0.015)
+    with pytest.raises(bb.ModelError, match="its density on the rows"):
+        mistaken.fit(arm, reward, day, "conjugate")
+
+
+def test_an_edit_that_no_probe_notices_leaves_no_stale_posterior(tmp_path, monkeypatch):
+    def opened(holiday):
+        model = bb.Model(weekend(lambda b, day: b * (day == holiday)), 3)
+        return bb.Experiment(bb.Thompson(model), seed=0, path=tmp_path / "a.db"), model
+
+    monkeypatch.setattr(recorder, "_CHECKPOINT_SECONDS", -1)
+    arm, day = np.arange(70) % 3, np.arange(70)[:, None] % 7
+    rows = arm, 3.0 * (day[:, 0] == 6), day
+    opened(5)[0].update(*rows)
+    live, edited = opened(6)
+    np.testing.assert_allclose(live.summary([6])["mean"], edited.fit(*rows).summary([6])["mean"])
