@@ -17,7 +17,7 @@ from tests.helpers import KEY, assert_frequencies, at, problem, rows
 from tests.running import ARMS, BETA, beta, clicks, named, outcome, play
 
 M = bb.models
-NORMAL = M.NormalNormal()
+NORMAL = M.NormalNormal(sd=1e6)
 FOR_ANY_REWARD = {
     "Thompson": bb.Thompson(NORMAL),
     "Uniform": bb.Uniform(),

@@ -1,6 +1,6 @@
 """The posterior of pairs that succeed with probability u_i u_j, by Gibbs sampling."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -32,6 +32,7 @@ class RankOne(Belief):
     tally: Any = eqx.field(repr=False)
     heads: Any = eqx.field(repr=False)
     slots: int = eqx.field(static=True, repr=False)
+    is_posterior: ClassVar[bool] = False
 
     def __init__(self, alpha: float = 1, beta: float = 1) -> None:
         self.alpha, self.beta = (

@@ -1,6 +1,6 @@
 """Counts and sums of rewards, and the belief that needs nothing more."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +44,7 @@ class SampleMeans(Belief):
 
     scale: float = 1.0
     tally: Tally = Tally(None, None)
+    is_posterior: ClassVar[bool] = False
 
     def prepare(self, problem: Problem) -> Self:
         problem.require_one_reward("A policy that uses sample means")

@@ -283,6 +283,8 @@ class Belief(Component):
     iterative: ClassVar[bool] = False
     """Whether an update can take a long time, which depends on the data. Replicates then run one
     at a time, so that none waits for another."""
+    is_posterior: ClassVar[bool] = True
+    """False if its draws are fit to choose by, but not to summarise an experiment."""
 
     @property
     def width(self) -> int:

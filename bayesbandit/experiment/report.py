@@ -244,4 +244,5 @@ class Report:
 
 
 def _has_own_belief(policy: Policy) -> bool:
-    return any(isinstance(p, BeliefPolicy) and isinstance(p.model, Belief) for p in policy.parts())
+    given = (part.model for part in policy.parts() if isinstance(part, BeliefPolicy))
+    return any(isinstance(belief, Belief) and belief.is_posterior for belief in given)

@@ -13,7 +13,8 @@ from bayesbandit import checks
 from bayesbandit.inference import FitWarning
 from bayesbandit.tracing import ModelError
 
-_FAR = 5e-5  # the prior's tail beyond one arm, times the number of arms
+# The prior's tail beyond one arm, times the number of arms. Many rewards outweigh a mild conflict.
+_FAR, _FAR_FOR_MANY, _MANY = 5e-5, 1e-9, 100
 _FAR_FOR_ALL = 5e-3  # a heavy tail beyond every arm
 _CERTAIN = 1e-6
 _NOISIER, _FINER = 2, 100  # times the noise that was assumed
@@ -155,7 +156,7 @@ def normal_normal(sample: Sample, mean: Any, sd: Any, noise: Any) -> Finding | N
     errors = np.maximum(noise**2, arms.squares / np.maximum(arms.freedom, 1)) / arms.size
     tails = special.ndtr(-np.abs(arms.mean - mean) / np.sqrt(sd**2 + errors))
     is_noise_wrong = is_noisier(arms.squares / noise**2, arms.freedom) or arms.is_finer_than(noise)
-    location = arms.describe(tails) if _is_far(tails) else None
+    location = arms.describe(tails) if _is_far(tails, arms.size) else None
     return _finding(location, {"mean", "sd"}, is_noise_wrong and arms.noise, {"noise"}, better)
 
 
@@ -175,8 +176,10 @@ def normal_inverse_gamma(
     freedom = np.maximum(arms.freedom, 1)
     noise_tails = special.fdtrc(freedom, 2 * alpha, arms.squares / freedom * alpha / beta)
     least_noise = np.sqrt(beta / (alpha + 1))  # the prior's mode
-    is_noise_wrong = _is_far(noise_tails, is_heavy=True) or arms.is_finer_than(least_noise)
-    location = arms.describe(tails) if _is_far(tails, is_heavy=True) else None
+    is_noise_wrong = _is_far(noise_tails, arms.size, is_heavy=True) or arms.is_finer_than(
+        least_noise
+    )
+    location = arms.describe(tails) if _is_far(tails, arms.size, is_heavy=True) else None
     # Both tails widen with beta, and kappa alone is seldom the cause.
     return _finding(location, {"mean", "beta"}, is_noise_wrong and arms.noise, {"beta"}, better)
 
@@ -188,7 +191,7 @@ def gamma_poisson(sample: Sample, alpha: Any, beta: Any) -> Finding | None:
     chance = beta / (beta + arms.size)
     below = np.where(alpha > 1, special.betainc(alpha, total + 1, chance), 1)
     above = np.where(total > 0, special.betainc(np.maximum(total, 1e-9), alpha, 1 - chance), 1)
-    if not _is_far(tails := np.minimum(below, above)):
+    if not _is_far(tails := np.minimum(below, above), arms.size):
         return None
     better = {"alpha": 1.0, "beta": rounded(1 / max(arms.mean.max(), 1 / arms.size.sum()))}
     return Finding(arms.describe(tails), {"alpha", "beta"}, better)
@@ -200,7 +203,7 @@ def gamma_exponential(sample: Sample, alpha: Any, beta: Any) -> Finding | None:
     # total / (total + beta) is Beta(size, alpha). Only its upper tail is heavy.
     below = np.where(total > 0, special.betainc(arms.size, alpha, total / (total + beta)), 1)
     above = special.betainc(alpha, arms.size, beta / (total + beta))
-    if not (_is_far(below) or _is_far(above, is_heavy=True)):
+    if not (_is_far(below, arms.size) or _is_far(above, arms.size, is_heavy=True)):
         return None
     better = {"alpha": 1.0, "beta": rounded(arms.mean[arms.mean > 0].min())}
     return Finding(arms.describe(np.minimum(below, above)), {"alpha", "beta"}, better)
@@ -210,9 +213,10 @@ def linear_gaussian(
     sample: Sample, sd: Any, noise: Any, intercept_sd: Any = None
 ) -> Finding | None:
     fit, arms = _Regressed.of(sample, sd, intercept_sd), Moments.of(sample)
-    found = np.sqrt(fit.squares / fit.freedom) if fit.freedom and fit.squares else None
+    has_residuals = fit.freedom and fit.squares > 1e-20 * (sample.reward**2).sum()
+    found = np.sqrt(fit.squares / fit.freedom) if has_residuals else None
     is_noise_wrong = is_noisier(fit.squares / noise**2, fit.freedom) or arms.is_finer_than(noise)
-    better_noise = found or np.sqrt(np.mean(sample.reward**2))
+    better_noise = found or (noise if fit.freedom else np.sqrt(np.mean(sample.reward**2)))
     better = {"sd": fit.better_sd(found or noise, sd), "noise": rounded(better_noise)}
     location = fit.reason(max(noise, found or 0))
     return _finding(location, {"sd"}, is_noise_wrong and better_noise, {"noise"}, better)
@@ -265,7 +269,8 @@ class _Regressed(NamedTuple):
 
     def reason(self, noise: float) -> str | None:
         tails = special.ndtr(-np.abs(self.parts) / np.hypot(self.gains, noise))
-        return "they need weights that the prior all but rules out" if _is_far(tails) else None
+        is_far = _is_far(tails, self.gains**2 / noise**2)
+        return "they need weights that the prior all but rules out" if is_far else None
 
     def better_sd(self, noise: float, sd: np.ndarray) -> float:
         """About the largest weight that the rewards clearly need."""
@@ -273,12 +278,14 @@ class _Regressed(NamedTuple):
         return rounded(sd.max() * (needed.max(initial=0) or 1))
 
 
-def _is_far(tails: np.ndarray, is_heavy: bool = False) -> bool:
-    """Whether one arm is far out in the prior's tails. A heavy tail is never thin enough for that,
-    so there it is enough that all of several arms are.
+def _is_far(tails: np.ndarray, sizes: np.ndarray, is_heavy: bool = False) -> bool:
+    """Whether one arm is far out in the prior's tails, given its number of rewards. A heavy tail
+    is never thin enough for that, so there it is enough that all of several arms are.
     """
     are_all_far = is_heavy and tails.size > 1 and (tails < _FAR_FOR_ALL).all()
-    return bool(are_all_far or (tails * tails.size < _FAR).any())
+    return bool(
+        are_all_far or (tails * tails.size < np.where(sizes < _MANY, _FAR, _FAR_FOR_MANY)).any()
+    )
 
 
 def _finding(

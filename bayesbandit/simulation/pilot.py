@@ -33,7 +33,12 @@ def check_scales(
     `world` is the `environment` as prepared.
     """
     rewards = problem.rewards
-    if problem.players or isinstance(rewards, dict) or Support(0, 1).covers(rewards):
+    if (
+        problem.arms == 1
+        or problem.players
+        or isinstance(rewards, dict)
+        or Support(0, 1).covers(rewards)
+    ):
         return
 
     def pair(policy: Policy) -> tuple[int, ...]:
@@ -43,7 +48,8 @@ def check_scales(
     if not doubtful:
         return
     assert problem.horizon is not None
-    fitting = _CELLS // (problem.arms * math.prod(problem.x_shape or ()))
+    # With few pulls of each arm, a mild conflict counts. It is at first that a policy locks on.
+    fitting = min(_CELLS // (problem.arms * math.prod(problem.x_shape or ())), 64 * problem.arms)
     rounds = np.linspace(0, problem.horizon - 1, np.clip(fitting, _FEWEST_ROUNDS, _MOST_ROUNDS))
     instances = np.linspace(0, replicates - 1, _INSTANCES).astype("int32")
     with lanes.settings():

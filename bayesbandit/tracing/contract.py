@@ -127,8 +127,8 @@ def _inspect(
             and more[name].shape == (_MORE, *seen.shape[1:])
         ):
             raise ModelError(
-                f"Site {name!r} of {source.name} gives a vector for each row, but must give one "
-                "number. Give each part a site and an argument of its own, as in fn(arm, "
+                f"Site {name!r} of {source.name} must give one number for each row, but gives a "
+                "vector. Give each part a site and an argument of its own, as in fn(arm, "
                 f'clicks=None, spend=None), and add numpyro.deterministic("{EXPECTED}", ...).'
             )
         if name in observed and (seen.shape, more[name].shape) != ((_FEW,), (_MORE,)):

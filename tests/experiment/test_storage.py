@@ -104,7 +104,7 @@ def test_the_same_line_reopens_after_changes(path):
 def test_features_and_labels_survive(path):
     def opened():
         arms = ["Robert'); DROP TABLE pulls;--", "δ\0", 3, 2.5, ("x", 1)]
-        return bb.Experiment(bb.Thompson(bb.models.LinearGaussian()), arms, seed=0, path=path)
+        return bb.Experiment(bb.Thompson(bb.models.LinearGaussian(10)), arms, seed=0, path=path)
 
     opened()
     live, x = opened(), pd.DataFrame({"one": 1, "time": np.arange(20) / 7})

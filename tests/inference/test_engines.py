@@ -21,7 +21,7 @@ ENGINES = ["smc", "nuts", "svi", "laplace"]
 RNG = np.random.default_rng(0)
 ARM = RNG.choice(3, 60, p=[0.05, 0.25, 0.7])
 REWARD = RNG.normal(ARM, 1)
-LOGISTIC = bb.models.Logistic(sd=2, arms=1)
+LOGISTIC = bb.models.Logistic(sd=2, per_arm=False, arms=1)
 FIVE_ROWS = [0] * 5, [1, 1, 0, 0, 1], np.array([[1, 2, -1, 0.5, 1.5]]).T
 
 
