@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from bayesbandit import beliefs, envs, estimators, models, planning, random, spaces, vbos
-from bayesbandit.analysis import AnalysisWarning, StopRule, estimate, evaluate
+from bayesbandit.analysis import estimate, evaluate
 from bayesbandit.core import (
     Belief,
     Context,
@@ -17,6 +17,8 @@ from bayesbandit.core import (
     Space,
     Support,
 )
+from bayesbandit.data.logs import AnalysisWarning
+from bayesbandit.designs.stopping import StopRule
 from bayesbandit.experiment import Experiment, StorageError
 from bayesbandit.inference import NUTS, SMC, SVI, FitWarning, Laplace
 from bayesbandit.models import Model, Posterior

@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks
 from bayesbandit.core import Component, Rows
+from bayesbandit.data import checks
 
 __all__ = ["ADR", "DR", "IPW", "Estimator", "Moments"]
 

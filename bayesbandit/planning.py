@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from bayesbandit import checks
+from bayesbandit.data import checks, labelling
 
 __all__ = [
     "epsilon_first_pulls",
@@ -101,7 +101,7 @@ def ucb_regret_bound(
 
 
 def _gaps(means: ArrayLike, **limits: float) -> tuple[np.ndarray, np.ndarray]:
-    values = checks.array("means", checks.aligned("means", means, ()), **limits)
+    values = checks.array("means", labelling.aligned("means", means, ()), **limits)
     if values.ndim == 0 or values.size == 0:
         raise ValueError(f"means must list one mean for each arm, but it is {checks.brief(means)}.")
     return values, values.max(axis=-1, keepdims=True) - values

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from bayesbandit.threefry import words
+from bayesbandit.backend.threefry import words
 
 __all__ = [
     "NO_ARM",

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from bayesbandit import checks, lanes
+from bayesbandit.backend import lanes
 from bayesbandit.core import Cumulants
-from bayesbandit.solvers import optimism as _optimism
-from bayesbandit.solvers import saddle
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
+from bayesbandit.solvers import saddle, simplex
 from bayesbandit.solvers.constraints import Constraints
 
 __all__ = ["expected_maximum", "game", "is_optimistic", "optimism", "regret_bound", "vbos_policy"]
@@ -40,17 +41,17 @@ def vbos_policy(
     if solver == "cvxpy":
         return solve_with_cvxpy(arms, inequalities)[0]
     if inequalities is None:
-        return _call(_optimism.maximiser, arms)
+        return _call(simplex.maximiser, arms)
     return _call(saddle.constrained_maximiser, arms, *inequalities)
 
 
 def optimism(probs: ArrayLike, mean: ArrayLike, sd: ArrayLike) -> float:
     """The optimism map, G(p) = sum_i p_i (mean_i + sd_i sqrt(-2 ln p_i))."""
     arms, labels = _checked(mean, sd)
-    probs = checks.array("probs", checks.aligned("probs", probs, labels), least=0, most=1)
+    probs = checks.array("probs", labelling.aligned("probs", probs, labels), least=0, most=1)
     if probs.shape != arms.mean.shape or abs(probs.sum() - 1) > 1e-4:
         raise ValueError(f"probs must be {len(labels)} numbers that sum to 1.")
-    return float(_call(_optimism.objective, probs / probs.sum(), arms))
+    return float(_call(simplex.objective, probs / probs.sum(), arms))
 
 
 def expected_maximum(mean: ArrayLike, sd: ArrayLike) -> float:
@@ -108,7 +109,7 @@ def solve_with_cvxpy(
     """The maximiser, and the seconds that the solver itself took."""
     import cvxpy as cp
 
-    mean, sd = _call(_optimism.standardised, arms)[:2]
+    mean, sd = _call(simplex.standardised, arms)[:2]
     probs, bonus, entropy = (cp.Variable(mean.size) for _ in range(3))
     # bonus^2 <= p * (-2 p ln p) is a rotated cone, which makes the objective one that CVXPY
     # accepts.
@@ -127,15 +128,15 @@ def solve_with_cvxpy(
     return found / found.sum(), problem.solver_stats.solve_time or 0.0
 
 
-def _checked(mean: Any, sd: Any) -> tuple[Cumulants, checks.Labels]:
-    named = checks.by_label(mean)
-    centre: Any = checks.array("mean", checks.aligned("mean", mean, ()))
+def _checked(mean: Any, sd: Any) -> tuple[Cumulants, Labels]:
+    named = labelling.by_label(mean)
+    centre: Any = checks.array("mean", labelling.aligned("mean", mean, ()))
     if centre.ndim != 1 or centre.size == 0:
         raise ValueError(
             f"mean must list one number for each arm, but its shape is {centre.shape}."
         )
-    labels = checks.labels(centre.size if named is None else list(named))
-    spread = checks.array("sd", checks.aligned("sd", sd, labels), least=0)
+    labels = labelling.labels(centre.size if named is None else list(named))
+    spread = checks.array("sd", labelling.aligned("sd", sd, labels), least=0)
     if spread.shape not in ((), centre.shape):
         raise ValueError(f"sd must be one number, or one for each of the {centre.size} arms.")
     return Cumulants(centre, spread * np.ones(centre.size)), labels

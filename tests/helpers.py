@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bayesbandit as bb
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 
 BINARY = bb.Support(0, 1, integer=True)
 KEY = jax.random.key(0)

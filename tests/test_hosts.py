@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import bayesbandit as bb
-from bayesbandit import lanes, machine
-from bayesbandit.simulation.checkpoints import Checkpoint
+from bayesbandit.backend import lanes, machine
+from bayesbandit.storage.checkpoints import Checkpoint
 from tests.running import BETA, beta, named
 
 

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
-from bayesbandit import random, threefry
+from bayesbandit import random
+from bayesbandit.backend import threefry
 from tests.helpers import KEY, assert_frequencies, many
 
 WORDS = np.unique(np.r_[np.linspace(0, 2**32 - 1, 50_001), np.geomspace(1, 1e5, 50)].astype("u4"))

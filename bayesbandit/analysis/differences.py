@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from bayesbandit import lanes
-from bayesbandit.analysis import comparing, paired, verdict, walking
-from bayesbandit.analysis import log as logs
-from bayesbandit.analysis.cells import Basis, Cells
-from bayesbandit.analysis.evidence import Evidence
-from bayesbandit.analysis.stopping import CONSTANT_RATES, StopRule
+from bayesbandit.analysis import paired
+from bayesbandit.backend import lanes
+from bayesbandit.data import logs
+from bayesbandit.designs import comparing, verdict, walking
+from bayesbandit.designs.cells import Basis, Cells
+from bayesbandit.designs.evidence import Evidence
+from bayesbandit.designs.stopping import CONSTANT_RATES, StopRule
 
 _COLUMNS = ["estimate", "se", "lower", "upper", "lift", "lift_lower", "lift_upper", "method"]
 

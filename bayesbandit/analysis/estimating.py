@@ -5,12 +5,11 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from bayesbandit import checks, tables
-from bayesbandit.analysis import log as logs
 from bayesbandit.analysis.differences import differences
 from bayesbandit.analysis.means import anytime_means, chosen_weights, one_look_means
-from bayesbandit.analysis.stopping import StopRule
 from bayesbandit.core import Support
+from bayesbandit.data import checks, labelling, logs, tables
+from bayesbandit.designs.stopping import StopRule
 
 _WEIGHTS = ("auto", "constant", "two-point", "lagged", "equal")
 
@@ -87,7 +86,7 @@ def estimate(
     if control is None:
         table = means()
     else:
-        base = checks.position("control", control, rows.labels)
+        base = labelling.position("control", control, rows.labels)
         if weights != "auto" and not anytime:
             rows = rows._replace(context_free=rows.context_free and weights != "lagged")
             chosen_weights(rows, weights)

@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from bayesbandit import lanes
-from bayesbandit.analysis import log as logs
 from bayesbandit.analysis import weights as weighting
-from bayesbandit.analysis.anytime import weighted_lower_bounds
-from bayesbandit.analysis.cells import Basis
-from bayesbandit.analysis.comparing import warn_of_mismatch
-from bayesbandit.analysis.evidence import Evidence
 from bayesbandit.analysis.spread import Quadratic, Spread, spread
-from bayesbandit.analysis.stopping import StopRule
-from bayesbandit.analysis.verdict import in_float64
-from bayesbandit.analysis.walking import Pulls, walk
+from bayesbandit.backend import lanes
 from bayesbandit.core import Rows
+from bayesbandit.data import logs
+from bayesbandit.designs.anytime import weighted_lower_bounds
+from bayesbandit.designs.cells import Basis
+from bayesbandit.designs.comparing import warn_of_mismatch
+from bayesbandit.designs.evidence import Evidence
+from bayesbandit.designs.stopping import StopRule
+from bayesbandit.designs.verdict import in_float64
+from bayesbandit.designs.walking import Pulls, walk
 from bayesbandit.estimators import DR, Estimator, before
 
 _ROUNDS, _MIDDLE, _STRETCH_STEPS = ("from_round", "to_round"), np.array([0.05, 0.95]), 2000

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from bayesbandit import checks, tables
-from bayesbandit.analysis import log as logs
 from bayesbandit.analysis.replay import replay
 from bayesbandit.analysis.spread import Quadratic, spread
 from bayesbandit.core import Policy
+from bayesbandit.data import checks, labelling, logs, tables
+from bayesbandit.data.labelling import Labels
 
 _POOR_SHARE, _POOR_SIZE = 0.1, 30
 _RIDGE = 20.0  # in rows: how strongly an arm's reward model is drawn to the overall mean
@@ -150,7 +150,7 @@ def _allow_for_unseen_weight(
     table["upper"] = np.maximum(table["upper"], most - lower_limit(weights * (most - reward)))
 
 
-def _overlap(weights: np.ndarray, size: float, outside: list[Any], labels: checks.Labels) -> str:
+def _overlap(weights: np.ndarray, size: float, outside: list[Any], labels: Labels) -> str:
     if outside or size == 0:
         what = f"arms {checks.brief(outside)}" if outside else "arms"
         message = f"The target's value is unidentified: it chooses {what} where the log never does."
@@ -181,7 +181,7 @@ def _by_arm(
 ) -> tuple[np.ndarray, dict[Any, Any]]:
     """`[1, K]` or `[N, K]` with NaN for arms left out, and any entries for arms not in the log."""
     is_table = isinstance(value, pd.DataFrame)
-    named = dict(value.items()) if is_table else checks.by_label(value, log.labels)
+    named = dict(value.items()) if is_table else labelling.by_label(value, log.labels)
     if named is None:
         array = np.atleast_2d(checks.array(name, value, **limits))
         if array.ndim > 2 or array.shape[1] != len(log.labels):
@@ -189,7 +189,7 @@ def _by_arm(
                 f"{name} must have a column for each of the arms "
                 f"{checks.brief(list(log.labels))}, but its shape is {np.shape(value)}."
             )
-        if checks.is_named(log.labels) and np.ptp(array, axis=1).any():
+        if labelling.is_named(log.labels) and np.ptp(array, axis=1).any():
             raise ValueError(
                 f"{name} must name its arms. Give a dict, or a DataFrame with a column for each."
             )

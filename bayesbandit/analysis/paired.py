@@ -10,13 +10,13 @@ import pandas as pd
 from jax import Array
 from scipy import special
 
-from bayesbandit.analysis import anytime, comparing, walking
 from bayesbandit.analysis import weights as weighting
-from bayesbandit.analysis.cells import Basis, Cells, Earlier, pair_weight, quotient
 from bayesbandit.analysis.spread import Quadratic, spread
-from bayesbandit.analysis.stopping import StopRule
-from bayesbandit.analysis.walking import Pulls
 from bayesbandit.core import Component
+from bayesbandit.designs import anytime, comparing, walking
+from bayesbandit.designs.cells import Basis, Cells, Earlier, pair_weight, quotient
+from bayesbandit.designs.stopping import StopRule
+from bayesbandit.designs.walking import Pulls
 
 _MOST_APART = 0.05  # the share of a pair's later rows in which one arm may have had no chance
 _HIDDEN = "not identified, as one arm had no chance for some visitors; see context_free="

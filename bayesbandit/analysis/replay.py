@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesbandit import checks, lanes, random, threefry
-from bayesbandit.analysis.log import Log
-from bayesbandit.beliefs.weighted import density_error
+from bayesbandit import random
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Context, Policy, Problem, Rows, Space, Support
+from bayesbandit.data import checks
+from bayesbandit.data.logs import Log
+from bayesbandit.inference.weighted import density_error
 from bayesbandit.models.conflicts import Sample
 from bayesbandit.policies.learning import conflict_of
 from bayesbandit.spaces import TopK

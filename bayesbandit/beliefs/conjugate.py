@@ -56,7 +56,7 @@ class _ShapeAndRate(_Tallied):
         self.alpha, self.beta, self.tally = alpha, beta, Tally.empty(alpha.size)
 
 
-class BetaBernoulli(_ShapeAndRate):
+class BetaBernoulliBelief(_ShapeAndRate):
     def marginals(self, context: Context | None = None) -> marginals.Beta:
         count, wins = self.tally
         return marginals.Beta(self.alpha + wins, self.beta + jnp.maximum(count - wins, 0))
@@ -75,7 +75,7 @@ class BetaBernoulli(_ShapeAndRate):
         return dist.Bernoulli(parameters["probability"][rows.arm])
 
 
-class GammaPoisson(_ShapeAndRate):
+class GammaPoissonBelief(_ShapeAndRate):
     def marginals(self, context: Context | None = None) -> marginals.Gamma:
         return marginals.Gamma(self.alpha + self.tally.total, self.beta + self.tally.count)
 
@@ -93,7 +93,7 @@ class GammaPoisson(_ShapeAndRate):
         return dist.Poisson(parameters["rate"][rows.arm])
 
 
-class GammaExponential(_ShapeAndRate):
+class GammaExponentialBelief(_ShapeAndRate):
     """The Gamma posterior is on the rate, and the expected reward is its reciprocal."""
 
     def marginals(self, context: Context | None = None) -> marginals.InverseGamma:
@@ -113,7 +113,7 @@ class GammaExponential(_ShapeAndRate):
         return dist.Exponential(parameters["rate"][rows.arm])
 
 
-class NormalNormal(_Tallied):
+class NormalNormalBelief(_Tallied):
     """The prior is worth `kappa = (noise / sd) ** 2` observations."""
 
     mean: Array
@@ -141,7 +141,7 @@ class NormalNormal(_Tallied):
         return dist.Normal(parameters["mean"][rows.arm], self.noise[rows.arm])
 
 
-class NormalInverseGamma(Conjugate):
+class NormalInverseGammaBelief(Conjugate):
     """Arm k has the noise variance of group `noise_group[k]`, or its own if that is None."""
 
     mean: Array
@@ -213,7 +213,7 @@ class NormalInverseGamma(Conjugate):
         return values if self.noise_group is None else jnp.asarray(values)[self.noise_group]
 
 
-class DirichletCategorical(Conjugate):
+class DirichletCategoricalBelief(Conjugate):
     """A reward is one of `values[C]`, and `alpha` and `counts` are `[K, C]`."""
 
     alpha: Array

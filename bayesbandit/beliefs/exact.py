@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from bayesbandit import threefry
+from bayesbandit.backend import threefry
 from bayesbandit.beliefs import conjugate, linear, marginals
 from bayesbandit.beliefs.conjugate import Conjugate
 from bayesbandit.core import Belief, Context, Marginals, Rows
@@ -17,13 +17,13 @@ from bayesbandit.tracing import Conjugacy, Program
 from bayesbandit.tracing.conjugacy import Place, assemble
 
 _FAMILIES: dict[str, Any] = {
-    "Beta-Bernoulli": conjugate.BetaBernoulli,
-    "Gamma-Poisson": conjugate.GammaPoisson,
-    "Gamma-Exponential": conjugate.GammaExponential,
-    "Normal-Normal": conjugate.NormalNormal,
-    "Normal-Inverse-Gamma": conjugate.NormalInverseGamma,
-    "Dirichlet-Categorical": conjugate.DirichletCategorical,
-    "linear-Gaussian": linear.LinearGaussian,
+    "Beta-Bernoulli": conjugate.BetaBernoulliBelief,
+    "Gamma-Poisson": conjugate.GammaPoissonBelief,
+    "Gamma-Exponential": conjugate.GammaExponentialBelief,
+    "Normal-Normal": conjugate.NormalNormalBelief,
+    "Normal-Inverse-Gamma": conjugate.NormalInverseGammaBelief,
+    "Dirichlet-Categorical": conjugate.DirichletCategoricalBelief,
+    "linear-Gaussian": linear.LinearGaussianBelief,
 }
 
 

@@ -9,15 +9,16 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.beliefs import marginals
 from bayesbandit.beliefs.conjugate import Conjugate
 from bayesbandit.core import Context, Rows
+from bayesbandit.data import checks
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 from bayesbandit.tracing.linearity import mean_and_noise, slopes
 
 
-class LinearGaussian(Conjugate):
+class LinearGaussianBelief(Conjugate):
     """A square-root information filter on weights that are standard normal under the prior.
 
     The weights fall in G independent blocks of d: one block if arms share them, and one for each

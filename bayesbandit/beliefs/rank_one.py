@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.beliefs import marginals
 from bayesbandit.beliefs.sample_means import Tally
 from bayesbandit.core import Belief, Context, Problem, Rows, Support
+from bayesbandit.data import checks
 from bayesbandit.spaces.matching import Pairing
 
 _MOST_SWEEPS = 500
 
 
-class RankOne(Belief):
+class RankOneGibbs(Belief):
     """A reward is the AND of two hidden coins, one for each item, with Beta priors on their biases.
 
     An update redraws which coins were heads in the failures, with one sweep for each new round.

@@ -1,16 +1,14 @@
 """The records and the four interfaces that everything else is built from."""
 
-from bayesbandit.core.interfaces import (
-    Belief,
-    Component,
-    Environment,
-    Marginals,
-    Policy,
-    Problem,
-    Space,
-)
+from bayesbandit.core.belief import Belief
+from bayesbandit.core.component import Component
+from bayesbandit.core.environment import Environment
+from bayesbandit.core.marginals import Marginals
+from bayesbandit.core.policy import Policy
+from bayesbandit.core.problem import Problem
 from bayesbandit.core.records import EMPTY, Context, Cumulants, Decision, Joint, Rows
-from bayesbandit.core.support import Support
+from bayesbandit.core.space import Space
+from bayesbandit.data.support import Support
 
 __all__ = [
     "EMPTY",

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 from jax import Array, lax
 
-from bayesbandit import checks, tables, threefry
+from bayesbandit.backend import threefry
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Support
+from bayesbandit.data import checks, tables
+from bayesbandit.data.labelling import Labels
 from bayesbandit.spaces import TopK
 
 _FEISTEL_ROUNDS = 6
@@ -37,7 +39,7 @@ class Classification(Environment):
     answers: Any = eqx.field(repr=False)
     order_key: Any = eqx.field(repr=False)
     arms: int = eqx.field(static=True)
-    labels: checks.Labels = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True)
     names: tuple[str, ...] = eqx.field(static=True, repr=False)
 
     def __init__(self, features: Any, classes: Any, *, intercept: bool = True) -> None:

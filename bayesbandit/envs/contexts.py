@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import checks, threefry
+from bayesbandit.backend import threefry
 from bayesbandit.core import Component
+from bayesbandit.data import checks
 from bayesbandit.tracing import Source
 from bayesbandit.tracing.captured import with_own_arrays
 

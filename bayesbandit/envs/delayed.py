@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows
+from bayesbandit.data import checks
 
 _LONGEST_DELAY = 1_000_000
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows
+from bayesbandit.data import checks
 from bayesbandit.envs.stationary import Bernoulli, Stationary, best_means
 
 _LAST_ROUND = 10**9

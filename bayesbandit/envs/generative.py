@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks, lanes, random, threefry
+from bayesbandit import random
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space, Support
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
 from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.stationary import best_means, prepared_space, regret_metrics
 from bayesbandit.tracing import CheckedProgram, Latents, ModelError, Program
@@ -39,7 +42,7 @@ class Generative(Environment):
     def __init__(
         self,
         checked: CheckedProgram,
-        labels: checks.Labels,
+        labels: Labels,
         truth: Any,
         space: Space | None,
         contexts: Contexts | None,
@@ -160,7 +163,7 @@ def _extremes(program: Program, truth: Latents, contexts: Contexts | None) -> tu
     return ratios.max(), sizes.max()
 
 
-def _checked_truth(program: Program, truth: Any, labels: checks.Labels) -> Latents:
+def _checked_truth(program: Program, truth: Any, labels: Labels) -> Latents:
     if not isinstance(truth, Mapping):
         raise TypeError(f"truth must be a dict by site name, but it is {checks.brief(truth)}.")
     sites, latents = {site.name: site for site in program.latents}, {}
@@ -170,7 +173,9 @@ def _checked_truth(program: Program, truth: Any, labels: checks.Labels) -> Laten
                 f"truth names {name!r}, which is not a latent site. "
                 f"{checks.suggestion(name, sites)}"
             )
-        array = checks.array(f"truth[{name!r}]", checks.aligned(f"truth[{name!r}]", value, labels))
+        array = checks.array(
+            f"truth[{name!r}]", labelling.aligned(f"truth[{name!r}]", value, labels)
+        )
         if sites[name].shape not in (array.shape, array.shape[1:]) or array.size == 0:
             raise ValueError(
                 f"truth[{name!r}] must have the site's shape, {sites[name].shape}, or one such row "

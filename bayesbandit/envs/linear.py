@@ -6,8 +6,10 @@ from typing import Any, Self
 import equinox as eqx
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
 from bayesbandit.envs.stationary import best_means, prepared_space, regret_metrics
 
 _LARGE_MEAN = 4.0  # means are about standard normal
@@ -32,10 +34,10 @@ class Linear(Environment):
     space: Space
     weights: Any = eqx.field(repr=False)
     dim: int = eqx.field(static=True)
-    labels: checks.Labels = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True)
 
     def __init__(self, arms: Any, dim: int, sd: float = 1.0, *, space: Space | None = None) -> None:
-        self.labels, self.dim = checks.labels(arms), checks.count("dim", dim, most=100_000)
+        self.labels, self.dim = labelling.labels(arms), checks.count("dim", dim, most=100_000)
         self.sd = checks.number("sd", sd, least=0)
         self.space, self.weights = prepared_space(space, self.labels), None
 

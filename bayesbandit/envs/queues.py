@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import EMPTY, Context, Decision, Environment, Problem, Rows, Support
+from bayesbandit.data import checks
 from bayesbandit.solvers.scheduling import spare_service
 from bayesbandit.spaces import Seats
 

@@ -9,8 +9,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from bayesbandit import checks, planning, random, threefry
+from bayesbandit import planning, random
+from bayesbandit.backend import threefry
 from bayesbandit.core import EMPTY, Context, Decision, Environment, Problem, Rows, Space, Support
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
 from bayesbandit.spaces import TopK
 
 
@@ -47,7 +50,7 @@ def regret_metrics(means: Array, arm: Array, best: Array | None = None) -> dict[
     return {"regret": regret, "best": regret <= 0}
 
 
-def prepared_space(space: Space | None, labels: checks.Labels) -> Space:
+def prepared_space(space: Space | None, labels: Labels) -> Space:
     return checked_space(space).over(labels)
 
 
@@ -63,7 +66,7 @@ class Stationary(Environment):
     means: Any
     space: Space
     best: Any
-    labels: checks.Labels = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True)
     limits: ClassVar[dict[str, float]] = {}
 
     def with_means(self, means: Any) -> Self:
@@ -74,11 +77,11 @@ class Stationary(Environment):
         self.means, self.labels = self._read(means, arms, checked_space(space))
         self.space, self.best = prepared_space(space, self.labels), None
 
-    def _read(self, means: Any, arms: Any, space: Space) -> tuple[np.ndarray, checks.Labels]:
-        if arms is None and (named := checks.by_label(means)) is not None:
+    def _read(self, means: Any, arms: Any, space: Space) -> tuple[np.ndarray, Labels]:
+        if arms is None and (named := labelling.by_label(means)) is not None:
             arms = list(named)
         if arms is not None:
-            means = checks.aligned("means", means, checks.labels(arms))
+            means = labelling.aligned("means", means, labelling.labels(arms))
         given = checks.array("means", means, **self.limits)
         columns, means = (
             getattr(means, "columns", None),
@@ -93,7 +96,7 @@ class Stationary(Environment):
                 "means must have shape [arms] or [replicates, arms], with at least one arm, but it "
                 f"has shape {means.shape}."
             )
-        labels = checks.labels(means.shape[-1] if arms is None else arms)
+        labels = labelling.labels(means.shape[-1] if arms is None else arms)
         if len(labels) != means.shape[-1]:
             raise ValueError(
                 f"arms has {len(labels)} labels, but means has {means.shape[-1]} arms."
@@ -168,7 +171,7 @@ class Gaussian(Stationary):
         self, means: Any, sd: ArrayLike = 1.0, *, arms: Any = None, space: Space | None = None
     ) -> None:
         self._set_means(means, arms, space)
-        self.sd = checks.array("sd", checks.aligned("sd", sd, self.labels), least=0)
+        self.sd = checks.array("sd", labelling.aligned("sd", sd, self.labels), least=0)
         if self.sd.shape not in ((), self.means.shape[-1:], self.means.shape):
             raise ValueError(
                 f"sd must be one number or one for each arm, but it has shape {self.sd.shape} and "

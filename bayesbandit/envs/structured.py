@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import EMPTY, Context, Decision, Environment, Problem, Rows, Support
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
 from bayesbandit.envs.stationary import Bernoulli, best_means, regret_metrics
 from bayesbandit.spaces import Matching, Pairs, Product, Seats
 
@@ -48,7 +50,7 @@ class RankOne(Bernoulli):
 
 
 def _qualities(name: str, given: Any) -> tuple[Any, np.ndarray]:
-    named = checks.by_label(given)
+    named = labelling.by_label(given)
     values = checks.array(name, given if named is None else list(named.values()), least=0, most=1)
     if values.ndim != 1:
         raise ValueError(
@@ -126,7 +128,7 @@ class Architectures(Environment):
     scores: Any
     gaps: Any = eqx.field(repr=False)
     shortfall: Any = eqx.field(repr=False)
-    labels: checks.Labels = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True)
     measure: ClassVar[str] = "shortfall"
 
     def __init__(self, space: Product, scores: Any) -> None:

@@ -2,6 +2,6 @@
 
 from bayesbandit.experiment.live import Choice, Experiment
 from bayesbandit.experiment.stopping import Recommendation
-from bayesbandit.experiment.storage import StorageError
+from bayesbandit.storage.sqlite import StorageError
 
 __all__ = ["Choice", "Experiment", "Recommendation", "StorageError"]

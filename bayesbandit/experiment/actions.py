@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from bayesbandit import lanes, threefry
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import EMPTY, Joint, Space
 from bayesbandit.spaces import Offered, Pairs
 

@@ -11,16 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesbandit import checks, lanes, threefry
-from bayesbandit.beliefs.weighted import WeightedDraws, density_error
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import EMPTY, Belief, Context, Policy, Problem, Rows, Space, Support
+from bayesbandit.data import checks
+from bayesbandit.designs.floors import restricted
 from bayesbandit.experiment import totals
-from bayesbandit.experiment.ledger import Setup
-from bayesbandit.models import Model, fitting, identity, observations
-from bayesbandit.models.binding import Binding, Form
+from bayesbandit.inference import fitting
+from bayesbandit.inference.weighted import WeightedDraws, density_error
+from bayesbandit.models import Model, observations
+from bayesbandit.models.binding import Binding, Layout
 from bayesbandit.policies import BeliefPolicy, Discounted
-from bayesbandit.policies.wrappers import probs_of, restricted
+from bayesbandit.policies.wrappers import probs_of
 from bayesbandit.spaces import Offered
+from bayesbandit.storage import identity
+from bayesbandit.storage.ledger import Setup
 
 _CHOICE_CELLS = 2**20
 _MOST_AT_ONCE = 4**8  # rows; with few sizes, few programs are compiled
@@ -39,7 +43,7 @@ class _OpenProblem(Problem):
         pass
 
 
-class State(NamedTuple):
+class PolicyState(NamedTuple):
     """A policy's arrays, and the rows and the observations that it has seen.
 
     The arrays are kept flat, as a call on nested modules would spend its time unpacking them.
@@ -89,10 +93,10 @@ class Deployment:
         if owner is not None:
             self.binding = copy.copy(model.binding(problem))
             self.binding.labels, self.sites = setup.labels, self.binding.sites
-        plain = Form("The belief", setup.labels, problem.x_shape, problem.x_per_arm)
-        self.form = self.binding.form if self.binding else plain
+        plain = Layout("The belief", setup.labels, problem.x_shape, problem.x_per_arm)
+        self.layout = self.binding.form if self.binding else plain
         arrays, self._structure = jax.tree.flatten((start, self.space.as_arrays()))
-        self.start, self._kernels = State(arrays), _kernels(self._structure)
+        self.start, self._kernels = PolicyState(arrays), _kernels(self._structure)
         parts = list(start.parts())
         self.is_discounted = any(isinstance(part, Discounted) for part in parts)
         self._needs_probs, self._is_iterative = start.needs_probs, bool(fitting.particles(start))
@@ -105,7 +109,7 @@ class Deployment:
         self._words = threefry.key_words(setup.seed, 1).tolist()
 
     @cached_property
-    def layout(self) -> str:
+    def code(self) -> str:
         """A digest of all the code behind a state's arrays, so that no edit leaves them stale."""
         parts = [identity.build(), *(identity.model_digest(b.program) for b in self.bindings)]
         if not self._is_iterative:  # an engine's code is ours, and slow to trace
@@ -136,10 +140,10 @@ class Deployment:
         with lanes.settings():
             return lanes.is_lanes(jax.eval_shape(lambda: inspect.unwrap(kernel)(*arguments)))
 
-    def policy(self, state: State) -> Policy:
+    def policy(self, state: PolicyState) -> Policy:
         return jax.tree.unflatten(self._structure, jax.device_get(state.arrays))[0]
 
-    def belief(self, state: State) -> Belief:
+    def belief(self, state: PolicyState) -> Belief:
         """What the policy's model, or the belief that it was given, now holds."""
         parts = self.policy(state).parts()
         return next(part.belief for part in parts if isinstance(part, BeliefPolicy))
@@ -148,7 +152,9 @@ class Deployment:
         """A ledger's rows, as a policy takes them."""
         return _unpacked(self.sites, *self._packed(rows, vectors, len(rows)))
 
-    def learn(self, state: State, rows: np.ndarray, vectors: np.ndarray) -> tuple[State, list[str]]:
+    def learn(
+        self, state: PolicyState, rows: np.ndarray, vectors: np.ndarray
+    ) -> tuple[PolicyState, list[str]]:
         """The state after some of a ledger's rows, and what may be wrong with its fit."""
         seen = state.rows + len(rows), state.observations + rows["count"].sum()
         ignores_order = not (self.is_discounted or self._needs_probs)
@@ -162,19 +168,21 @@ class Deployment:
                 if len(rows) > 1 and ignores_order:
                     new = fitting.merged(new, keys(7, 0))
                 policy, troubles = fitting.absorb(self.policy(state), new, keys)
-                return State(jax.tree.leaves((policy, self.space.as_arrays())), *seen), troubles
+                return PolicyState(
+                    jax.tree.leaves((policy, self.space.as_arrays())), *seen
+                ), troubles
             size = min(fitting.padded_size(len(rows), 4), self._rows_at_once)
             for start in range(0, len(rows), size):
                 packed = self._packed(rows[start : start + size], vectors, size)
                 arrays = self._kernels.update(
                     arrays, self._clock(state, start), self.sites, *packed
                 )
-        state = State(arrays, *seen)
+        state = PolicyState(arrays, *seen)
         if self._can_break and (error := density_error(self.policy(state).diagnostics())):
             raise error
         return state, []
 
-    def probs(self, state: State, available: np.ndarray, x: np.ndarray | None) -> np.ndarray:
+    def probs(self, state: PolicyState, available: np.ndarray, x: np.ndarray | None) -> np.ndarray:
         """Probabilities `[1 or N, K]`, given `available[1 or N, K]` and `x[1 or N, ...]`."""
         probs = self._each(self._kernels.probs, state, available, x, None)
         total = probs.sum(axis=1, keepdims=True)
@@ -183,7 +191,7 @@ class Deployment:
         return probs / total
 
     def actions(
-        self, state: State, available: np.ndarray, x: Any, rounds: np.ndarray
+        self, state: PolicyState, available: np.ndarray, x: Any, rounds: np.ndarray
     ) -> np.ndarray:
         """The arms `[N, M]` of an action for each of `rounds`."""
         arms = self._each(self._kernels.act, state, available, x, rounds)
@@ -193,7 +201,7 @@ class Deployment:
             raise self._no_choice()
         return arms
 
-    def _each(self, kernel: Any, state: State, *columns: Any) -> np.ndarray:
+    def _each(self, kernel: Any, state: PolicyState, *columns: Any) -> np.ndarray:
         """Run a kernel on rows, some of whose columns have one entry that all of them share."""
         count = max(len(column) for column in columns if column is not None)
         size = min(fitting.padded_size(count, 4), self._choices_at_once)
@@ -217,7 +225,7 @@ class Deployment:
                 results.append(np.asarray(result.data).T if size > 1 else np.asarray(result)[None])
         return np.concatenate(results)[:count]
 
-    def _clock(self, state: State, step: int) -> np.ndarray:
+    def _clock(self, state: PolicyState, step: int) -> np.ndarray:
         """A key's words, where to fold it, and the number of rounds that have had rewards."""
         return np.array(
             [*self._words, state.rows + step, state.observations // self.space.slots], "i8"

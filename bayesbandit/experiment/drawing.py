@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from bayesbandit import checks
 from bayesbandit.core import EMPTY
+from bayesbandit.data import checks
 from bayesbandit.experiment.deployment import is_single
-from bayesbandit.experiment.ledger import Ledger
-from bayesbandit.experiment.recorder import Standing
+from bayesbandit.experiment.recorder import Learner
+from bayesbandit.storage.ledger import Ledger
 
 _STREAM = 0x42616E64
 
@@ -24,19 +24,19 @@ class Drawer:
         self._cached: tuple[Any, Any, Any] = None, None, None
 
     def draw(
-        self, standing: Standing, ledger: Ledger, count: int, available: np.ndarray, x: Any
+        self, learner: Learner, ledger: Ledger, count: int, available: np.ndarray, x: Any
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Rows for `count` visitors, and the probability vectors that `ledger` lacks for them."""
-        deployment, row_type = standing.deployment, standing.setup.row_type
+        deployment, row_type = learner.deployment, learner.setup.row_type
         if count > 10_000:
             size = 3.0 * count * deployment.space.slots * row_type.itemsize
             checks.memory(f"{count:,} choices", size, "Lower n.")
         visitor, vectors = np.arange(count), None
         if is_single(deployment.space):
             rows = np.zeros(count, row_type)
-            vectors = self._draw_arms(rows, self._probs(standing, available, x), ledger)
+            vectors = self._draw_arms(rows, self._probs(learner, available, x), ledger)
         else:
-            arms = deployment.actions(standing.state, available, x, ledger.rounds + visitor)
+            arms = deployment.actions(learner.state, available, x, ledger.rounds + visitor)
             visitor = (arms != EMPTY).nonzero()[0]
             rows = np.zeros(visitor.size, row_type)
             rows["arm"], rows["propensity"], rows["vector"] = arms[arms != EMPTY], np.nan, -1
@@ -44,21 +44,21 @@ class Drawer:
         rows["round"], rows["reward"] = ledger.rounds + visitor, np.nan
         if x is not None:
             visitor = visitor if len(x) > 1 else 0 * visitor
-            rows["x"] = x[visitor, rows["arm"]] if standing.setup.features.per_arm else x[visitor]  # type: ignore[union-attr]
+            rows["x"] = x[visitor, rows["arm"]] if learner.setup.features.per_arm else x[visitor]  # type: ignore[union-attr]
         return rows, vectors
 
-    def _probs(self, standing: Standing, available: np.ndarray, x: Any) -> tuple[np.ndarray, Any]:
+    def _probs(self, learner: Learner, available: np.ndarray, x: Any) -> tuple[np.ndarray, Any]:
         """Distinct vectors `[D, K]`, and each visitor's among them unless there is only one."""
         if x is not None:
-            probs = standing.deployment.probs(standing.state, available, x)
+            probs = learner.deployment.probs(learner.state, available, x)
             return probs, np.arange(len(probs))
         if len(available) > 1:
             packed = np.packbits(available, axis=1)
             _, first, which = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], True, True)
-            return standing.deployment.probs(standing.state, available[first], None), which
-        if self._cached[0] is not standing.state or self._cached[1] != available.tobytes():
-            probs = standing.deployment.probs(standing.state, available, None)
-            self._cached = standing.state, available.tobytes(), probs
+            return learner.deployment.probs(learner.state, available[first], None), which
+        if self._cached[0] is not learner.state or self._cached[1] != available.tobytes():
+            probs = learner.deployment.probs(learner.state, available, None)
+            self._cached = learner.state, available.tobytes(), probs
         return self._cached[2], None
 
     def _draw_arms(self, rows: np.ndarray, drawn_from: Any, ledger: Ledger) -> np.ndarray | None:

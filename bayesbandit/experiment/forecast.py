@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks
-from bayesbandit.analysis import verdict
-from bayesbandit.analysis.cells import Basis
-from bayesbandit.analysis.evidence import Evidence
-from bayesbandit.analysis.verdict import Question
-from bayesbandit.experiment.ledger import Ledger
-from bayesbandit.experiment.reading import Progress, Survey
-from bayesbandit.experiment.recorder import Standing
+from bayesbandit.data import checks
+from bayesbandit.designs import verdict
+from bayesbandit.designs.cells import Basis
+from bayesbandit.designs.evidence import Evidence
+from bayesbandit.designs.verdict import Question
+from bayesbandit.experiment.reading import ReadRows, Survey
+from bayesbandit.experiment.recorder import Learner
+from bayesbandit.storage.ledger import Ledger
 
 _STARVED = 3  # times the visitors that an even split would need
 _TIED = 100  # times the visitors so far
@@ -31,10 +31,10 @@ class _Facts(NamedTuple):
 
 def forecast(
     ledger: Ledger,
-    standing: Standing,
+    learner: Learner,
     survey: Survey,
     question: Question,
-    read: Callable[[bool], Progress],
+    read: Callable[[bool], ReadRows],
     assumes_constant: bool,
 ) -> tuple[float | None, list[str]]:
     """The visitors, if they can be told, and sentences. `read(whole)` gives the evidence."""
@@ -48,7 +48,7 @@ def forecast(
         return None, [obstacle]
 
     shares, even_shares = (
-        _shares(ledger, standing, progress, facts),
+        _shares(ledger, learner, progress, facts),
         ledger.active / ledger.active.sum(),
     )
     now, even = (
@@ -88,7 +88,7 @@ def _facts(evidence: Evidence, pending: Array, active: Array) -> _Facts:
 
 
 def _obstacle(
-    ledger: Ledger, progress: Progress, facts: _Facts, assumes_constant: bool
+    ledger: Ledger, progress: ReadRows, facts: _Facts, assumes_constant: bool
 ) -> str | None:
     def listed(is_listed: np.ndarray) -> str:
         arms = np.flatnonzero(ledger.active & is_listed)
@@ -110,12 +110,12 @@ def _obstacle(
     return None
 
 
-def _shares(ledger: Ledger, standing: Standing, progress: Progress, facts: _Facts) -> np.ndarray:
+def _shares(ledger: Ledger, learner: Learner, progress: ReadRows, facts: _Facts) -> np.ndarray:
     """The arms' shares `[K]` of the next visitors, as far as they count as evidence."""
     if progress.inverses is not None:
         return progress.inverses.steady
     if progress.evidence.basis is Basis.CHANCES and ledger.setup.features is None:
-        return standing.deployment.probs(standing.state, ledger.active[None], None)[0]
+        return learner.deployment.probs(learner.state, ledger.active[None], None)[0]
     counts = np.asarray(facts.rewards) * ledger.active
     return counts / counts.sum()
 

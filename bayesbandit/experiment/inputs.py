@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, tables
 from bayesbandit.core import Support
-from bayesbandit.experiment.ledger import PENDING, Features, Ledger
+from bayesbandit.data import checks, labelling, tables
+from bayesbandit.data.labelling import Labels
+from bayesbandit.storage.ledger import PENDING, Features, Ledger
 
 _ID = Support(0, 2**53, integer=True)
 _SCALARS = (int, float, str, np.generic, type(None), type(pd.NA), numbers.Number)
 
 
-def labels(arms: Any) -> checks.Labels:
+def labels(arms: Any) -> Labels:
     """Labels that a file and a log can hold."""
 
     def plain(label: Any) -> Any:
@@ -28,7 +29,7 @@ def labels(arms: Any) -> checks.Labels:
             raise TypeError(f"arms must be strings or numbers, but one label is {label!r}.")
         return label.encode().decode() if isinstance(label, str) else label
 
-    result = tuple(map(plain, checks.labels(arms)))
+    result = tuple(map(plain, labelling.labels(arms)))
     shown: dict[str, Any] = {}
     for label in result:
         if (other := shown.setdefault(str(label), label)) is not label:
@@ -92,10 +93,10 @@ def seconds(name: str, span: Any) -> float:
 def visitors(x: Any, ledger: Ledger) -> int | None:
     """The number of visitors in a table of features, or None if `x` describes one."""
     known, arms = ledger.setup.features, ledger.setup.labels
-    if not hasattr(x, "columns") or len(x) == 1 or checks.is_by_arm(x, arms):
+    if not hasattr(x, "columns") or len(x) == 1 or labelling.is_by_arm(x, arms):
         return None
     per_arm = known and known.per_arm
-    if per_arm is None and len(x) == len(arms) and not checks.is_named(arms):
+    if per_arm is None and len(x) == len(arms) and not labelling.is_named(arms):
         raise ValueError(
             "x may have a row for each visitor or for each arm. Pass n=len(x) for visitors, and an "
             "array for arms."
@@ -137,7 +138,7 @@ def _mask(given: Any, ledger: Ledger) -> np.ndarray:
         return row
 
     is_flags = isinstance(given, pd.Series) and given.dtype.kind == "b"
-    named = checks.by_label(given, arms) if is_flags or isinstance(given, Mapping) else None
+    named = labelling.by_label(given, arms) if is_flags or isinstance(given, Mapping) else None
     if hasattr(given, "columns"):
         named = {name: given[name] for name in given.columns}
     if named is not None:
@@ -147,7 +148,7 @@ def _mask(given: Any, ledger: Ledger) -> np.ndarray:
         size = max(np.size(values) for values in flags.values()) if flags else 1
         binary = Support(0, 1, integer=True)
         absent = dict.fromkeys((arms[position] for position in ledger.retired), False)
-        columns = checks.aligned("available", absent | flags, arms)
+        columns = labelling.aligned("available", absent | flags, arms)
         return np.stack(
             [
                 tables.numbers(f"available[{label!r}]", repeated(values, size), binary) == 1
@@ -181,7 +182,7 @@ def contexts(x: Any, size: int | None, ledger: Ledger) -> tuple[Any, Features | 
     known, arms = ledger.setup.features, ledger.setup.labels
     if x is None:
         return _absent(known)
-    by_arm = checks.is_by_arm(x, arms)
+    by_arm = labelling.is_by_arm(x, arms)
     values, names = _values(x.loc[list(arms)] if by_arm else x, ledger)
     count, width = size or 1, len(arms)
     # Each reading is the leading axes, and whether arms have features of their own.
@@ -192,7 +193,7 @@ def contexts(x: Any, size: int | None, ledger: Ledger) -> tuple[Any, Features | 
         ((count, width), True),
         ((width,), True),
     ]
-    if names and not by_arm and checks.is_named(arms) and not (known and known.per_arm):
+    if names and not by_arm and labelling.is_named(arms) and not (known and known.per_arm):
         readings.pop()
     for axes, per_arm in readings[-1:] if by_arm else readings:
         shape = values.shape[len(axes) :]

@@ -9,22 +9,24 @@ import jax
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, tables
-from bayesbandit.analysis import StopRule
 from bayesbandit.core import Policy, Space
+from bayesbandit.data import checks, labelling, tables
+from bayesbandit.data.labelling import Labels
+from bayesbandit.designs.stopping import StopRule
 from bayesbandit.envs.stationary import checked_space
-from bayesbandit.experiment import inputs, records, stopping
+from bayesbandit.experiment import frames, inputs, stopping
 from bayesbandit.experiment.deployment import is_single, modelled
 from bayesbandit.experiment.drawing import Drawer
-from bayesbandit.experiment.ledger import Call, Entry, Setup
 from bayesbandit.experiment.reading import Readers
-from bayesbandit.experiment.recorder import Recorder, Standing, grown, read_rewards
+from bayesbandit.experiment.recorder import Learner, Recorder, grown, read_rewards
 from bayesbandit.experiment.report import Report
 from bayesbandit.experiment.scrutiny import Scrutiny
 from bayesbandit.experiment.stopping import Recommendation
-from bayesbandit.models import Model, Posterior, fitting, observations
+from bayesbandit.inference import fitting
+from bayesbandit.models import Model, Posterior, observations
 from bayesbandit.policies import WithPropensities
 from bayesbandit.spaces import Minimax, Product, Seats
+from bayesbandit.storage.ledger import Call, Entry, Setup
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,7 +86,7 @@ class Experiment:
             raise TypeError(f"An experiment cannot use {space!r}. For architectures, use Search.")
         policy = _deployable(policy, space)
         arms = _own_labels(policy) if arms is None else arms
-        if arms is None or (space.labels and not checks.is_named(checks.labels(arms))):
+        if arms is None or (space.labels and not labelling.is_named(labelling.labels(arms))):
             arms = space.labels
         if arms is None:
             raise ValueError(
@@ -101,7 +103,7 @@ class Experiment:
     def policy(self) -> Policy:
         """The policy as deployed, before any data. `simulate` takes it unchanged."""
         with self._recorder.call(write=False):
-            return self._recorder.standing.policy
+            return self._recorder.learner.policy
 
     @property
     def arms(self) -> list[Any]:
@@ -132,27 +134,25 @@ class Experiment:
         )
         count = 1 if size is None else size
         if count == 0:
-            return records.choices(np.zeros(0, self._recorder.ledger.rows.dtype), (), None)
+            return frames.choices(np.zeros(0, self._recorder.ledger.rows.dtype), (), None)
         with self._recorder.call() as ledger:
             if hasattr(available, "columns"):
                 tables.check_order({"x": x, "available": available})
             self._scrutiny.before_deciding()
-            features, standing = self._contexts(x, size)
+            features, learner = self._contexts(x, size)
             mask = inputs.available(available, count, ledger)
-            rows, vectors = self._drawer.draw(standing, ledger, count, mask, features)
-            rows["call"] = self._recorder.next_call(standing)
+            rows, vectors = self._drawer.draw(learner, ledger, count, mask, features)
+            rows["call"] = self._recorder.next_call(learner)
             withheld = available is not None and bool((mask != ledger.active).any())
-            reason = (
-                "available" if withheld else "x" if standing.deployment.reads_features else None
-            )
+            reason = "available" if withheld else "x" if learner.deployment.reads_features else None
             call = Call("choose", time.time(), reason)
-            self._recorder.commit(standing, Entry(call, rows, vectors))
-        labels, single = standing.setup.labels, is_single(standing.deployment.space)
+            self._recorder.commit(learner, Entry(call, rows, vectors))
+        labels, single = learner.setup.labels, is_single(learner.deployment.space)
         if size is not None:
-            has_index = isinstance(x, pd.DataFrame) and not standing.setup.features.per_arm  # type: ignore[union-attr]
+            has_index = isinstance(x, pd.DataFrame) and not learner.setup.features.per_arm  # type: ignore[union-attr]
             index = x.index if has_index and len(x) == size else pd.RangeIndex(size)
             visitor = None if single else rows["round"] - rows["round"][0]
-            table = records.choices(rows, labels, visitor)
+            table = frames.choices(rows, labels, visitor)
             return table.set_axis(index) if single else table
         if single:
             return Choice(int(rows["id"][0]), labels[rows["arm"][0]], float(rows["propensity"][0]))
@@ -162,12 +162,12 @@ class Experiment:
         """Every arm's probability in the next choice. Nothing is recorded."""
         with self._recorder.call(write=False) as ledger:
             self._scrutiny.before_deciding()
-            features, standing = self._contexts(x, None)
-            if not is_single(standing.deployment.space):
+            features, learner = self._contexts(x, None)
+            if not is_single(learner.deployment.space):
                 raise ValueError("Actions of several arms have no probabilities. Use summary().")
             mask = inputs.available(available, 1, ledger)
-            probs = standing.deployment.probs(standing.state, mask, features)[0]
-        return pd.Series(probs, tables.arm_index(standing.setup.labels), name="probability")
+            probs = learner.deployment.probs(learner.state, mask, features)[0]
+        return pd.Series(probs, tables.arm_index(learner.setup.labels), name="probability")
 
     def observe(self, ids: Any, rewards: Any) -> None:
         """Record the rewards of earlier choices, in any order.
@@ -261,10 +261,10 @@ class Experiment:
                     f"The rows named {name!r} are already recorded. Nothing was added."
                 )
             tables.check_order({"arms": arms, "x": x, **given})
-            rows, standing = records.history(self._recorder, arms, given, x)
+            rows, learner = frames.history(self._recorder, arms, given, x)
             if len(rows):
                 call = Call("update" if rewards is not None else "totals", time.time(), name)
-                self._recorder.commit(self._recorder.learned(standing, rows), Entry(call, rows))
+                self._recorder.commit(self._recorder.learned(learner, rows), Entry(call, rows))
                 self._scrutiny.note(rows)
         self._warn()
 
@@ -290,7 +290,7 @@ class Experiment:
                 self._note("restore", position)
                 return
             labels = inputs.labels([*setup.labels, label])
-            policy = self._recorder.standing.policy
+            policy = self._recorder.learner.policy
             if prior is not None and (model is not None or not modelled(policy)):
                 raise ValueError("prior is for a policy's ready-made model, and not with model=.")
             if model is not None:
@@ -303,7 +303,7 @@ class Experiment:
     def remove_arm(self, arm: Hashable) -> None:
         """Stop choosing an arm. It keeps its data, and still takes its late rewards."""
         with self._recorder.call() as ledger:
-            position = checks.position("arm", arm, ledger.setup.labels)
+            position = labelling.position("arm", arm, ledger.setup.labels)
             if position in ledger.retired:
                 return
             if ledger.active.sum() == 1:
@@ -368,15 +368,15 @@ class Experiment:
             if max_loss is not None:
                 most = checks.number("max_loss", max_loss, above=0)
                 return stopping.by_loss(self._looking(None), most, context_free)
-            standing, rule = self._recorder.standing, rule or StopRule()
-            return stopping.by_rule(ledger, standing, self._readers, rule, context_free)
+            learner, rule = self._recorder.learner, rule or StopRule()
+            return stopping.by_rule(ledger, learner, self._readers, rule, context_free)
 
     def pending(self) -> pd.DataFrame:
         """The choices that have no reward yet: their `id`, `arm`, `propensity` and `time`."""
         with self._recorder.call(write=False) as ledger:
             rows = ledger.pending()
-            return records.choices(rows, ledger.setup.labels, None).assign(
-                time=records.times(ledger, rows)
+            return frames.choices(rows, ledger.setup.labels, None).assign(
+                time=frames.times(ledger, rows)
             )
 
     def log(
@@ -400,12 +400,12 @@ class Experiment:
             cells.
         """
         with self._recorder.call(write=False) as ledger:
-            return records.log(ledger, self._recorder.standing, pending, history, probs)
+            return frames.log(ledger, self._recorder.learner, pending, history, probs)
 
     def totals(self) -> pd.DataFrame:
         """The totals given to `update`: `time`, `arm`, `count`, `mean` and `variance`."""
         with self._recorder.call(write=False) as ledger:
-            return records.totals(ledger)
+            return frames.totals(ledger)
 
     def posterior(self) -> Posterior:
         """The posterior as it stands."""
@@ -444,30 +444,30 @@ class Experiment:
         except (ValueError, OSError) as error:
             return [f"Experiment: {error}"], pd.DataFrame()
 
-    def _contexts(self, x: Any, size: int | None) -> tuple[Any, Standing]:
+    def _contexts(self, x: Any, size: int | None) -> tuple[Any, Learner]:
         values, features = inputs.contexts(x, size, self._recorder.ledger)
-        return values, self._recorder.standing_for(features, values)
+        return values, self._recorder.learner_for(features, values)
 
     def _reward(self, kind: str, rows: np.ndarray, rewards: Any) -> None:
-        recorder, standing = self._recorder, self._recorder.standing
-        binding = standing.deployment.binding
+        recorder, learner = self._recorder, self._recorder.learner
+        binding = learner.deployment.binding
         if binding and binding.program.has_masks and isinstance(rewards, Mapping):
-            rewards = dict.fromkeys(standing.setup.sites, np.nan) | dict(rewards)  # may be hidden
-        given = observations.by_site(standing.setup.sites, rewards)
+            rewards = dict.fromkeys(learner.setup.sites, np.nan) | dict(rewards)  # may be hidden
+        given = observations.by_site(learner.setup.sites, rewards)
         given = {site: inputs.repeated(values, len(rows)) for site, values in given.items()}
         tables.check_lengths({"ids": rows, **given})
         if len(rows):
-            rows["reward"] = read_rewards(standing.deployment, rows, given)
+            rows["reward"] = read_rewards(learner.deployment, rows, given)
             rows["count"], rows["rewarded"] = 1, recorder.ledger.next_call
             rows = rows[rows["id"].argsort()] if len(rows) > 1 else rows
-            recorder.commit(recorder.learned(standing, rows), Entry(Call(kind, time.time()), rows))
+            recorder.commit(recorder.learned(learner, rows), Entry(Call(kind, time.time()), rows))
             self._scrutiny.note(rows)
 
     def _note(self, kind: str, position: int) -> None:
-        self._recorder.commit(self._recorder.standing, Entry(Call(kind, time.time(), position)))
+        self._recorder.commit(self._recorder.learner, Entry(Call(kind, time.time(), position)))
 
-    def _switch(self, given: Any, labels: checks.Labels | None) -> None:
-        policy, setup = self._recorder.standing[:2]
+    def _switch(self, given: Any, labels: Labels | None) -> None:
+        policy, setup = self._recorder.learner[:2]
         if isinstance(given, Model):
             if modelled(policy) is None:
                 raise ValueError("This policy has no model to replace. Give a whole policy.")
@@ -475,7 +475,7 @@ class Experiment:
         policy = _deployable(given, self._recorder.space)
         own = _own_labels(policy) or setup.labels
         if labels is None:
-            is_named = checks.is_named(own) or not checks.is_named(setup.labels)
+            is_named = labelling.is_named(own) or not labelling.is_named(setup.labels)
             labels = inputs.labels(own) if is_named else setup.labels
         if labels[: len(setup.labels)] != setup.labels:
             raise ValueError(
@@ -487,21 +487,21 @@ class Experiment:
 
     def _looking(self, x: Any) -> Report:
         recorder, calls = self._recorder, len(self._recorder.ledger.calls)
-        if recorder.standing.deployment is None and x is not None:
+        if recorder.learner.deployment is None and x is not None:
             return Report(
                 recorder.ledger, self._contexts(x, inputs.visitors(x, recorder.ledger))[1]
             )
-        owner: Any = modelled(recorder.standing.policy)
+        owner: Any = modelled(recorder.learner.policy)
         if owner is not None:
             self._scrutiny.before_deciding(thorough=True)
-        if recorder.standing.deployment is None and owner and not owner.model.takes_features:
-            return Report(recorder.ledger, recorder.standing_for(None, None))
+        if recorder.learner.deployment is None and owner and not owner.model.takes_features:
+            return Report(recorder.ledger, recorder.learner_for(None, None))
         if (
             self._report is None
             or self._report[0] != calls
-            or self._report[1].standing is not recorder.standing
+            or self._report[1].learner is not recorder.learner
         ):
-            self._report = calls, Report(recorder.ledger, recorder.standing)
+            self._report = calls, Report(recorder.ledger, recorder.learner)
         return self._report[1]
 
     def _warn(self) -> None:
@@ -510,9 +510,7 @@ class Experiment:
             self._scrutiny.look()
         troubles, self._recorder.troubles = self._recorder.troubles, []
         if troubles:
-            fitting.warn(
-                self._recorder.standing.deployment.binding.program.source.name, troubles, 3
-            )
+            fitting.warn(self._recorder.learner.deployment.binding.program.source.name, troubles, 3)
 
 
 def _deployable(policy: Any, space: Space) -> Policy:
@@ -524,6 +522,6 @@ def _deployable(policy: Any, space: Space) -> Policy:
     return WithPropensities(policy) if is_single(space) and not policy.sets_own_floor else policy
 
 
-def _own_labels(policy: Policy) -> checks.Labels | None:
+def _own_labels(policy: Policy) -> Labels | None:
     owner: Any = modelled(policy)
     return owner and owner.model.own_labels()

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesbandit.analysis import StopRule
-from bayesbandit.analysis.cells import Basis
-from bayesbandit.analysis.evidence import Evidence
-from bayesbandit.analysis.steady import Inverses, Lagged
-from bayesbandit.analysis.walking import Pulls, walk
-from bayesbandit.experiment.ledger import PENDING, Ledger
+from bayesbandit.designs.cells import Basis
+from bayesbandit.designs.evidence import Evidence
+from bayesbandit.designs.steady import Inverses, Lagged
+from bayesbandit.designs.stopping import StopRule
+from bayesbandit.designs.walking import Pulls, walk
+from bayesbandit.storage.ledger import PENDING, Ledger
 
 _MOST_READERS = 32
 _NEAREST_STATE = 128  # rows from the end
 
 
-class Progress(NamedTuple):
+class ReadRows(NamedTuple):
     """The evidence of a ledger's first `rows`, and how many rewards `[K]` of those are pending."""
 
     rows: int
@@ -68,7 +68,7 @@ class Readers:
 
     def read(
         self, ledger: Ledger, rule: StopRule, basis: Basis, focus: tuple[int, ...], whole: bool
-    ) -> Progress:
+    ) -> ReadRows:
         """Read the rows before the first pending one, or the `whole` ledger.
 
         History may come from another time or other visitors, so it counts only without choices.
@@ -88,10 +88,10 @@ class _Reader:
     """It keeps a few earlier states, to go back to when a late reward comes."""
 
     def __init__(self, start: Evidence, choices: bool, has_pending: bool) -> None:
-        self._states = [Progress(0, start, np.zeros(start.earlier.offsets.size))]
+        self._states = [ReadRows(0, start, np.zeros(start.earlier.offsets.size))]
         self._choices, self._has_pending, self._edits = choices, has_pending, 0
 
-    def read(self, ledger: Ledger, end: int) -> Progress:
+    def read(self, ledger: Ledger, end: int) -> ReadRows:
         first, edits = ledger.first_edited(self._edits), len(ledger.edits)
         states = [state for state in self._states if state.rows <= first]
         # Late rewards are mostly recent, so states are left closer together near the end.
@@ -104,7 +104,7 @@ class _Reader:
         self._states, self._edits = _thinned(states), edits
         return self._continued(states[-1], ledger, end)
 
-    def _continued(self, state: Progress, ledger: Ledger, end: int) -> Progress:
+    def _continued(self, state: ReadRows, ledger: Ledger, end: int) -> ReadRows:
         rows, evidence = ledger.rows[state.rows : end], state.evidence
         if self._choices and (is_history := rows["rewarded"] == rows["call"]).any():
             rows = rows[~is_history]
@@ -117,10 +117,10 @@ class _Reader:
         pending = np.bincount(pulls.arm[rows["rewarded"] == PENDING], minlength=pulls.arms)
         evidence = walk(evidence, pulls, int(evidence.earlier.rows))
         inverses = lagged.inverses if lagged else None
-        return Progress(end, evidence, state.pending + pending, inverses)
+        return ReadRows(end, evidence, state.pending + pending, inverses)
 
 
-def _thinned(states: list[Progress]) -> list[Progress]:
+def _thinned(states: list[ReadRows]) -> list[ReadRows]:
     """Keep states whose distances from the end about double."""
     kept = [states[-1]]
     for earlier, state in zip(states[-3::-1], states[-2:0:-1], strict=False):

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesbandit import checks, lanes, tables
+from bayesbandit.backend import lanes
 from bayesbandit.core import Policy, Space, Support
-from bayesbandit.experiment.deployment import Deployment, State, modelled
-from bayesbandit.experiment.ledger import Call, Entry, Features, Ledger, Setup
-from bayesbandit.experiment.storage import Checkpoint, File, Transaction
-from bayesbandit.models import Model, identity, observations
+from bayesbandit.data import checks, tables
+from bayesbandit.experiment.deployment import Deployment, PolicyState, modelled
+from bayesbandit.models import Model, observations
+from bayesbandit.storage import identity
+from bayesbandit.storage.ledger import Call, Entry, Features, Ledger, Setup
+from bayesbandit.storage.sqlite import File, Snapshot, Transaction
 
 _CHECKPOINT_SECONDS = 0.25  # about the most learning that reopening has to repeat
 
 
-class Standing(NamedTuple):
+class Learner(NamedTuple):
     """A policy as deployed, and what it has learned.
 
     A policy that needs features has no `deployment` or `state` until it has seen some.
@@ -48,7 +50,7 @@ class Recorder:
     """Work is done first, then written, and only then kept, so a failure changes nothing."""
 
     def __init__(self, policy: Policy, space: Space, setup: Setup, path: Any, refit: bool) -> None:
-        self.ledger, self.space, self.standing = Ledger(), space, Standing(policy, setup)
+        self.ledger, self.space, self.learner = Ledger(), space, Learner(policy, setup)
         self.file = None if path is None else File(path)
         self.troubles: list[str] = []
         self.lock = threading.RLock()
@@ -72,49 +74,49 @@ class Recorder:
                 self._catch_up()
             yield self.ledger
 
-    def refitted(self, policy: Policy, setup: Setup, used: bool = False) -> Standing:
-        """A new set-up's standing after all the rewards so far. `used` says that x is known."""
-        standing = self._deployed(policy, setup, used)
-        if standing.deployment is None or not self.ledger.size:
-            return standing
-        old, new = self.ledger.setup.sites, standing.setup.sites
+    def refitted(self, policy: Policy, setup: Setup, used: bool = False) -> Learner:
+        """A new set-up's learner after all the rewards so far. `used` says that x is known."""
+        learner = self._deployed(policy, setup, used)
+        if learner.deployment is None or not self.ledger.size:
+            return learner
+        old, new = self.ledger.setup.sites, learner.setup.sites
         if old != new and len(old + new) > 2:
             raise ValueError(
                 f"The rewards so far have the parts {list(old)}, but the new policy takes "
                 f"{list(new)}. Give one with the same parts."
             )
         rows = self.ledger.rewarded()
-        _check_rewards(standing.deployment, rows)
-        return self.learned(standing, rows)
+        _check_rewards(learner.deployment, rows)
+        return self.learned(learner, rows)
 
-    def standing_for(self, features: Features | None, x: Any) -> Standing:
-        """The standing for a call with features `x`: a new one, if their form is news."""
-        standing = self.standing
-        if standing.deployment is None or features != standing.setup.features:
+    def learner_for(self, features: Features | None, x: Any) -> Learner:
+        """The learner for a call with features `x`: a new one, if their form is news."""
+        learner = self.learner
+        if learner.deployment is None or features != learner.setup.features:
             if self._trial[0] != (wanted := (len(self.ledger.calls), features)):
-                setup = standing.setup._replace(features=features)
-                self._trial = wanted, self.refitted(standing.policy, setup, used=True)
-            standing = self._trial[1]
-        binding = standing.deployment.binding
+                setup = learner.setup._replace(features=features)
+                self._trial = wanted, self.refitted(learner.policy, setup, used=True)
+            learner = self._trial[1]
+        binding = learner.deployment.binding
         if features and binding and binding.program.indexes_by_x and x.size:
             flat = x.reshape(-1, *features.shape)
             with lanes.settings():
                 observations.check_indices(binding.program, np.zeros(len(flat), "int32"), flat)
-        return standing
+        return learner
 
-    def learned(self, standing: Standing, rows: np.ndarray) -> Standing:
+    def learned(self, learner: Learner, rows: np.ndarray) -> Learner:
         began = time.perf_counter()
-        state, self.troubles = standing.deployment.learn(standing.state, rows, self.ledger.vectors)
+        state, self.troubles = learner.deployment.learn(learner.state, rows, self.ledger.vectors)
         self._unsaved += time.perf_counter() - began
-        return Standing(standing.policy, standing.setup, standing.deployment, state)
+        return Learner(learner.policy, learner.setup, learner.deployment, state)
 
-    def next_call(self, standing: Standing) -> int:
-        """The number that an entry committed with `standing` will have."""
-        return self.ledger.next_call + self._is_new(standing)
+    def next_call(self, learner: Learner) -> int:
+        """The number that an entry committed with `learner` will have."""
+        return self.ledger.next_call + self._is_new(learner)
 
-    def commit(self, standing: Standing, entry: Entry | None = None) -> None:
+    def commit(self, learner: Learner, entry: Entry | None = None) -> None:
         entries = (
-            [Entry(Call("setup", time.time(), standing.setup))] if self._is_new(standing) else []
+            [Entry(Call("setup", time.time(), learner.setup))] if self._is_new(learner) else []
         )
         entries += [entry] if entry else []
         ledger, transaction = self.ledger, self._transaction
@@ -122,14 +124,14 @@ class Recorder:
 
         def keep() -> None:
             ledger.add(entries, calls, vectors)
-            self.standing, self._learned, ledger.touched = standing, len(ledger.calls), ledger.size
+            self.learner, self._learned, ledger.touched = learner, len(ledger.calls), ledger.size
             if transaction is not None:
                 transaction.acknowledge()
 
         try:
             if transaction is not None:
-                due = self._unsaved > _CHECKPOINT_SECONDS and standing.deployment is not None
-                checkpoint = _checkpoint(calls + len(entries), standing) if due else None
+                due = self._unsaved > _CHECKPOINT_SECONDS and learner.deployment is not None
+                checkpoint = _checkpoint(calls + len(entries), learner) if due else None
                 transaction.commit(ledger, entries, checkpoint)
                 self._unsaved *= not due
             keep()
@@ -138,8 +140,8 @@ class Recorder:
                 keep()
             raise
 
-    def _is_new(self, standing: Standing) -> bool:
-        return not self.ledger.calls or standing.setup is not self.ledger.setup
+    def _is_new(self, learner: Learner) -> bool:
+        return not self.ledger.calls or learner.setup is not self.ledger.setup
 
     @contextmanager
     def _opened(self, write: bool) -> Iterator[None]:
@@ -154,7 +156,7 @@ class Recorder:
             finally:
                 self._transaction = None
 
-    def _deployed(self, policy: Policy, setup: Setup, used: bool) -> Standing:
+    def _deployed(self, policy: Policy, setup: Setup, used: bool) -> Learner:
         owner: Any = modelled(policy)
         is_foreign = any(not type(p).__module__.startswith("bayesbandit.") for p in policy.parts())
         waits = is_foreign or (owner is not None and owner.model.takes_features)
@@ -167,7 +169,7 @@ class Recorder:
             setup = setup._replace(
                 identity=identity.identity(parts, deployment.bindings if deployment else [])
             )
-        return Standing(policy, setup, deployment, deployment and deployment.start)
+        return Learner(policy, setup, deployment, deployment and deployment.start)
 
     def _reopen(self, policy: Policy, given: Setup, refit: bool) -> None:
         assert self.file is not None
@@ -201,22 +203,22 @@ class Recorder:
         if refit:
             self.commit(self.refitted(policy, setup))
 
-    def _recognised(self, policy: Policy) -> Standing:
-        """The standing before any rows, if this is the policy that the ledger was last run with."""
+    def _recognised(self, policy: Policy) -> Learner:
+        """The learner before any rows, if this is the policy that the ledger was last run with."""
         setup = self.ledger.setup
         try:
             policy = grown(policy, setup)
         except ValueError:
             raise _Mismatch(f"its model had all {len(setup.labels)} arms") from None
-        standing = self._deployed(policy, setup, used=False)
-        stored, given = setup.identity or {}, standing.setup.identity or {}
+        learner = self._deployed(policy, setup, used=False)
+        stored, given = setup.identity or {}, learner.setup.identity or {}
         found = identity.difference(stored, given)
         if found and identity.is_first_release(stored):
             earlier = self._deployed(identity.as_first_read(policy), setup, used=False)
             found = identity.difference(stored, earlier.setup.identity or {})
         if found:
             raise _Mismatch(found)
-        return standing._replace(setup=setup)
+        return learner._replace(setup=setup)
 
     def _catch_up(self) -> None:
         try:
@@ -229,37 +231,37 @@ class Recorder:
 
     def _resume(self) -> None:
         """Bring the state up to the ledger, by the very steps that first led there."""
-        ledger, standing, done = self.ledger, self.standing, self._learned
+        ledger, learner, done = self.ledger, self.learner, self._learned
         since = max(ledger.setups)
         if is_restart := done < since:
-            standing, done = self._recognised(standing.policy), since
-        if standing.deployment is not None:
+            learner, done = self._recognised(learner.policy), since
+        if learner.deployment is not None:
             saved = self._transaction and self._transaction.checkpoint(done - is_restart)
-            if saved and saved.layout == standing.deployment.layout:
+            if saved and saved.code == learner.deployment.code:
                 counts, *arrays = saved.arrays
-                standing = standing._replace(state=State(arrays, int(counts[0]), counts[1]))
+                learner = learner._replace(state=PolicyState(arrays, int(counts[0]), counts[1]))
                 done = saved.call
             elif is_restart:
                 # After an upgrade or an edit, one fit takes the place of repeating every call.
                 done = saved.call if saved else done
-                standing = self.learned(standing, ledger.rewarded(before=done + 1))
+                learner = self.learned(learner, ledger.rewarded(before=done + 1))
             rows = ledger.rewarded(after=done, first=0 if is_restart else ledger.touched)
             rows = rows[rows["rewarded"].argsort(kind="stable")]
             for piece in np.split(rows, np.flatnonzero(np.diff(rows["rewarded"])) + 1):
-                standing = self.learned(standing, piece)
-        self.standing, self._learned, ledger.touched = standing, len(ledger.calls), ledger.size
+                learner = self.learned(learner, piece)
+        self.learner, self._learned, ledger.touched = learner, len(ledger.calls), ledger.size
 
 
 class _Mismatch(Exception):
     """The stored policy is not the one given."""
 
 
-def _checkpoint(call: int, standing: Standing) -> Checkpoint | None:
-    arrays, *counts = standing.state
+def _checkpoint(call: int, learner: Learner) -> Snapshot | None:
+    arrays, *counts = learner.state
     if any(map(identity.is_key, arrays)):
         return None  # NumPy cannot hold them
     arrays = [np.array(counts), *map(np.asarray, arrays)]
-    return Checkpoint(call, standing.deployment.layout, arrays)
+    return Snapshot(call, learner.deployment.code, arrays)
 
 
 def _check_rewards(deployment: Deployment, rows: np.ndarray) -> None:

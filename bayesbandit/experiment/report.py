@@ -7,25 +7,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, lanes, tables, threefry
-from bayesbandit.analysis import AnalysisWarning
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Belief, Joint, Policy
+from bayesbandit.data import checks, tables
+from bayesbandit.data.logs import AnalysisWarning
 from bayesbandit.experiment.actions import best_actions
-from bayesbandit.experiment.deployment import Deployment, State, is_single, modelled
-from bayesbandit.experiment.ledger import Ledger
-from bayesbandit.experiment.recorder import Standing
+from bayesbandit.experiment.deployment import Deployment, PolicyState, is_single, modelled
+from bayesbandit.experiment.recorder import Learner
+from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
-from bayesbandit.models import (
-    BetaBernoulli,
-    Model,
-    NormalInverseGamma,
-    Posterior,
-    fitting,
-    observations,
-)
+from bayesbandit.models import BetaBernoulli, Model, NormalInverseGamma, Posterior, observations
 from bayesbandit.models.summary import summarise
 from bayesbandit.policies import BeliefPolicy, Discounted, Greedy
 from bayesbandit.spaces import TopK
+from bayesbandit.storage.ledger import Ledger
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,8 +32,8 @@ _SUSPECT_RUN = 20  # rewards, with none of 0, after which the zeros look unrepor
 class Report:
     """It holds until the ledger's next call."""
 
-    def __init__(self, ledger: Ledger, standing: Standing) -> None:
-        self.ledger, self.standing, self.labels = ledger, standing, standing.setup.labels
+    def __init__(self, ledger: Ledger, learner: Learner) -> None:
+        self.ledger, self.learner, self.labels = ledger, learner, learner.setup.labels
         self.rows, self.waiting = ledger.rewarded(), ledger.pending()
         arms = len(self.labels)
         self.counts = np.bincount(self.rows["arm"], self.rows["count"], arms).astype(np.int64)
@@ -46,7 +41,7 @@ class Report:
         self.is_binary = (
             np.isin(self.rows["reward"], (0, 1)).all() and not self.rows["variance"].any()
         )
-        self._keys = partial(threefry.key_words, standing.setup.seed, 3, len(self.rows))
+        self._keys = partial(threefry.key_words, learner.setup.seed, 3, len(self.rows))
 
     @property
     def lacks_zeros(self) -> bool:
@@ -83,8 +78,8 @@ class Report:
         ):  # its draws are stale
             with lanes.settings():
                 belief = fitting.settled(belief, self._keys)[0]
-        arguments = belief, deployment.form, self._keys(2, 0), self._context(x), level
-        space = (self.standing.deployment or deployment).space
+        arguments = belief, deployment.layout, self._keys(2, 0), self._context(x), level
+        space = (self.learner.deployment or deployment).space
         needs_draws = needs_draws or not is_single(space)
         table, joint = summarise(
             *arguments, control=control, available=active, needs_draws=needs_draws
@@ -100,8 +95,8 @@ class Report:
     @cached_property
     def posterior(self) -> Posterior:
         deployment, state = self._fitted
-        binding, rows, features = deployment.binding, self.rows, self.standing.setup.features
-        owner: Any = modelled(self.standing.policy)
+        binding, rows, features = deployment.binding, self.rows, self.learner.setup.features
+        owner: Any = modelled(self.learner.policy)
         if binding is None:
             raise ValueError(
                 "A belief of your own has no latents to draw. Use summary() or plot(), or write it "
@@ -117,7 +112,7 @@ class Report:
             binding,
             deployment.belief(state),
             "auto" if owner is None else owner.inference,
-            self.standing.setup.seed,
+            self.learner.setup.seed,
             features and features.names,
             partial(owner.model.conflict, binding) if owner else lambda sample: None,
             data,
@@ -140,7 +135,7 @@ class Report:
             state = deployment.learn(state, piece, self.ledger.vectors)[0]
             arguments = (
                 deployment.belief(state),
-                deployment.form,
+                deployment.layout,
                 self._keys(2, 0),
                 context,
                 level,
@@ -181,12 +176,12 @@ class Report:
     def display(self, place: str) -> tuple[list[str], pd.DataFrame]:
         lines = [
             f"Experiment in {place}: {self.counts.sum():,} rewards, {len(self.waiting):,} pending",
-            repr(self.standing.policy),
+            repr(self.learner.policy),
         ]
-        deployment = self.standing.deployment
+        deployment = self.learner.deployment
         if deployment is None or (
-            deployment.form.x_shape is not None
-            and (deployment.binding or _has_own_belief(self.standing.policy))
+            deployment.layout.x_shape is not None
+            and (deployment.binding or _has_own_belief(self.learner.policy))
         ):
             counts = {"n": self.counts, "pending": self.pending}
             return lines, pd.DataFrame(counts, tables.arm_index(self.labels))
@@ -201,9 +196,9 @@ class Report:
         )
 
     @cached_property
-    def _fitted(self) -> tuple[Any, State]:
+    def _fitted(self) -> tuple[Any, PolicyState]:
         """The policy's own model or belief, or else a standard one, with its state."""
-        policy, setup, deployment, state = self.standing
+        policy, setup, deployment, state = self.learner
         if modelled(policy) is not None or (deployment and _has_own_belief(policy)):
             if deployment is None:
                 raise ValueError("The model needs features, and has seen none yet. Pass x=.")
@@ -231,16 +226,16 @@ class Report:
         return NormalInverseGamma(centre, 0.01 * noise / (noise + between), 1, noise)
 
     def _context(self, x: Any) -> Any:
-        deployment, features = self._fitted[0], self.standing.setup.features
-        form, rows = deployment.form, self.ledger.rows
-        if x is None and form.x_shape is not None and len(rows):
+        deployment, features = self._fitted[0], self.learner.setup.features
+        layout, rows = deployment.layout, self.ledger.rows
+        if x is None and layout.x_shape is not None and len(rows):
             if features and features.per_arm:
                 raise ValueError(
                     "The arms have features of their own. Pass x=, with a row for each."
                 )
             return observations.Population(rows["x"], np.maximum(rows["count"], 1))
         are_visitors = bool(features and features.per_arm is False)
-        return observations.read_context(form, x, features and features.names, are_visitors)
+        return observations.read_context(layout, x, features and features.names, are_visitors)
 
 
 def _has_own_belief(policy: Policy) -> bool:

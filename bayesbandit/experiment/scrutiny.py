@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from bayesbandit import threefry
+from bayesbandit.backend import threefry
 from bayesbandit.experiment import totals
 from bayesbandit.experiment.deployment import Deployment
 from bayesbandit.experiment.recorder import Recorder
@@ -39,7 +39,7 @@ class Scrutiny:
 
     def look(self, thorough: bool = False) -> None:
         """Look at the rows if that is due, and warn of a prior that the user chose."""
-        policy, _, deployment, state = self._recorder.standing
+        policy, _, deployment, state = self._recorder.learner
         if deployment is not self._deployment:
             self._deployment, self._schedule, self._rows_seen = deployment, Schedule(), 0
             self._refusal, self._has_warned = None, False
@@ -65,7 +65,7 @@ class Scrutiny:
     def _guard(self, rows: np.ndarray) -> None:
         """Refit without the proof, if the rows contradict it."""
         recorder = self._recorder
-        policy, setup, deployment, state = recorder.standing
+        policy, setup, deployment, state = recorder.learner
         if deployment.binding is None or not deployment.binding.guards_proof:
             return
         pulls = deployment.as_rows(
@@ -76,4 +76,4 @@ class Scrutiny:
             doubted = jax.tree.map(
                 lambda p: p.without_proof() if isinstance(p, Model) else p, policy
             )
-            recorder.standing = recorder.refitted(doubted, setup)._replace(setup=setup)
+            recorder.learner = recorder.refitted(doubted, setup)._replace(setup=setup)

@@ -4,18 +4,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesbandit.analysis import StopRule, verdict
-from bayesbandit.analysis.cells import Basis
-from bayesbandit.analysis.evidence import Evidence
-from bayesbandit.analysis.stopping import CONSTANT_RATES
 from bayesbandit.core import Support
+from bayesbandit.designs import verdict
+from bayesbandit.designs.cells import Basis
+from bayesbandit.designs.evidence import Evidence
+from bayesbandit.designs.stopping import CONSTANT_RATES, StopRule
 from bayesbandit.experiment.actions import best_actions
 from bayesbandit.experiment.deployment import is_single
 from bayesbandit.experiment.forecast import forecast
-from bayesbandit.experiment.ledger import Ledger
-from bayesbandit.experiment.reading import Progress, Readers, Survey
-from bayesbandit.experiment.recorder import Standing
+from bayesbandit.experiment.reading import Readers, ReadRows, Survey
+from bayesbandit.experiment.recorder import Learner
 from bayesbandit.experiment.report import Report
+from bayesbandit.storage.ledger import Ledger
 
 
 class Recommendation(NamedTuple):
@@ -45,18 +45,18 @@ def at_once(ledger: Ledger, survey: Survey) -> Recommendation | None:
 
 
 def by_rule(
-    ledger: Ledger, standing: Standing, readers: Readers, rule: StopRule, context_free: bool | None
+    ledger: Ledger, learner: Learner, readers: Readers, rule: StopRule, context_free: bool | None
 ) -> Recommendation:
     survey, labels = readers.survey, ledger.setup.labels
-    rule = _fitting(rule, ledger, standing, survey)
-    is_deterministic = survey.has_choices and not standing.policy.randomises
+    rule = _fitting(rule, ledger, learner, survey)
+    is_deterministic = survey.has_choices and not learner.policy.randomises
     basis = _basis(ledger, survey, is_deterministic, context_free)
     question = rule.question(labels, ledger.joined(), basis, is_deterministic, ledger.active)
     if question.control >= 0 and not ledger.active[question.control]:
         raise ValueError(f"The control {rule.control!r} is retired. Use a rule without control=.")
 
-    def read(whole: bool) -> Progress:
-        found: list[Progress] = []
+    def read(whole: bool) -> ReadRows:
+        found: list[ReadRows] = []
 
         def evidence_on(focus: tuple[int, ...]) -> Evidence:
             found.append(readers.read(ledger, rule, basis, focus, whole))
@@ -76,15 +76,15 @@ def by_rule(
     if arm >= 0:
         reason = f"{_claim(rule, arm == question.control)} at the {rule.level:.4g} level."
         return Recommendation(True, labels[arm], " ".join([reason, *notes]))
-    visitors, outlook = forecast(ledger, standing, survey, question, read, assumes_constant)
+    visitors, outlook = forecast(ledger, learner, survey, question, read, assumes_constant)
     reason = f"no arm is yet shown to be best at the {rule.level:.4g} level."
     reason = " ".join([reason, *outlook, *notes]) + _late(survey.pending)
     return Recommendation(False, None, reason, visitors)
 
 
-def _fitting(rule: StopRule, ledger: Ledger, standing: Standing, survey: Survey) -> StopRule:
+def _fitting(rule: StopRule, ledger: Ledger, learner: Learner, survey: Survey) -> StopRule:
     """The rule, with the bounds that the model or the rewards imply."""
-    deployment = standing.deployment
+    deployment = learner.deployment
     if len(deployment.sites) > 1:
         raise ValueError("A StopRule needs rewards with one part. Use max_loss=.")
     if deployment.binding and deployment.binding.program.overrides_mean:
@@ -140,7 +140,7 @@ def by_loss(report: Report, most: float, context_free: bool | None) -> Recommend
     late = _late(len(report.waiting))
     if report.lacks_zeros:
         return _go_on(f"zeros seem to be unreported.{late}")
-    binding = report.standing.deployment.binding
+    binding = report.learner.deployment.binding
     is_confounded = report.ledger.dependence and not context_free
     if is_confounded and (binding is None or binding.program.x_shape is None):
         return _go_on(
@@ -149,11 +149,11 @@ def by_loss(report: Report, most: float, context_free: bool | None) -> Recommend
         )
     table, joint = report.summarised(None, 0.95)
     best: Any
-    if is_single(report.standing.deployment.space):
+    if is_single(report.learner.deployment.space):
         losses = table["expected_loss"].where(report.ledger.active).to_numpy()
         best, loss = report.labels[np.nanargmin(losses)], np.nanmin(losses)
     else:
-        _, arms, loss = best_actions(report.standing.deployment.space, report.ledger.active, joint)
+        _, arms, loss = best_actions(report.learner.deployment.space, report.ledger.active, joint)
         best = [report.labels[arm] for arm in arms]
     if not loss <= most:
         return _go_on(f"the least expected loss is {loss:.3g}, over {most:g}.{late}")

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as dist
 
-from bayesbandit import tables
 from bayesbandit.core import Support
+from bayesbandit.data import tables
 from bayesbandit.models.binding import Binding
 
 _COUNT = Support(0, 1e15, integer=True)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import random
+from bayesbandit.backend.lanes import over_particles
 from bayesbandit.core import Component
+from bayesbandit.data import checks
 from bayesbandit.inference.target import Target
-from bayesbandit.lanes import over_particles
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 
 MOST_DRAWS = 1_000_000
@@ -58,7 +59,7 @@ class Cloud(NamedTuple):
         return self.pick((jnp.arange(size) + random.uniform(key)) / size)
 
 
-class News(NamedTuple):
+class Unabsorbed(NamedTuple):
     """What a cloud does not yet reflect.
 
     `target` holds the new rows alone, and `gain[P]` is their log likelihood at each draw.
@@ -97,7 +98,7 @@ class Engine(Component):
         """The engine's first state, given draws from the prior."""
 
     @abstractmethod
-    def refit(self, key: Array, state: Any, target: Target, cloud: Cloud, news: News) -> Fit:
+    def refit(self, key: Array, state: Any, target: Target, cloud: Cloud, news: Unabsorbed) -> Fit:
         """Draws from `target`, given a cloud that reflects all of it but the `news`."""
 
     def statistics(self, state: Any) -> dict[str, Array]:
@@ -136,6 +137,6 @@ def robust_spread(positions: Array) -> tuple[Array, Array]:
     return middle, jnp.where(high > low, (high - low) / 2, 1)
 
 
-def likeliest(cloud: Cloud, news: News, count: int) -> Array:
+def likeliest(cloud: Cloud, news: Unabsorbed, count: int) -> Array:
     """The indices of the draws that the news favours most, from which to start a search."""
     return jax.lax.top_k(cloud.log_weights + news.gain, count)[1]

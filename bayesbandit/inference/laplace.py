@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bayesbandit import random
+from bayesbandit.backend.lanes import over_particles
 from bayesbandit.inference.engine import (
     Cloud,
     Engine,
     Fit,
-    News,
+    Unabsorbed,
     centred,
     checked_draws,
     checked_schedule,
@@ -20,7 +21,6 @@ from bayesbandit.inference.engine import (
     non_centred,
 )
 from bayesbandit.inference.target import Target
-from bayesbandit.lanes import over_particles
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 
 _MOST_STEPS, _MOST_HALVINGS = 500, 40
@@ -28,7 +28,7 @@ _LEAST_OVERLAP = 0.2  # a fit reports importance weights whose effective share i
 _TOLERANCE = 0.01  # the distance left to the mode, in posterior standard deviations
 
 
-class _Search(NamedTuple):
+class _Climb(NamedTuple):
     position: Array
     root: Array
     distance: Array
@@ -77,7 +77,7 @@ class Laplace(Engine):
     def start(self, coordinates: Coordinates, key: Array, cloud: Cloud) -> None:
         return None
 
-    def refit(self, key: Array, state: None, target: Target, cloud: Cloud, news: News) -> Fit:
+    def refit(self, key: Array, state: None, target: Target, cloud: Cloud, news: Unabsorbed) -> Fit:
         coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
         start = non_centred(coordinates, cloud.positions[:, likeliest(cloud, news, 1)])[:, 0]
         found = find_mode(target, start)
@@ -95,14 +95,14 @@ class Laplace(Engine):
         )
 
 
-def find_mode(target: Target, start: Array) -> _Search:
+def find_mode(target: Target, start: Array) -> _Climb:
     """Climb from a non-centred `start`. The result's `root` is that of the covariance there."""
     frame, identity = Frame.non_centred(start.size), jnp.eye(start.size)
 
     def evaluate(position: Array) -> tuple[Array, Array]:
         return target.value_and_grad(position, frame)
 
-    def step(search: _Search) -> _Search:
+    def step(search: _Climb) -> _Climb:
         value, gradient = evaluate(search.position)
         hessian = over_particles(
             lambda axis: jax.jvp(lambda p: evaluate(p)[1], (search.position,), (axis,))[1],
@@ -120,12 +120,12 @@ def find_mode(target: Target, start: Array) -> _Search:
 
         size = lax.while_loop(is_too_far, lambda size: size / 2, jnp.ones(()))
         position = search.position + size * (root @ pull)
-        return _Search(position, root, distance, is_peak, search.steps + 1)
+        return _Climb(position, root, distance, is_peak, search.steps + 1)
 
     return lax.while_loop(
         lambda search: (search.distance > _TOLERANCE) & (search.steps < _MOST_STEPS),
         step,
-        _Search(start, identity, jnp.asarray(jnp.inf, float), jnp.asarray(False), jnp.int32(0)),
+        _Climb(start, identity, jnp.asarray(jnp.inf, float), jnp.asarray(False), jnp.int32(0)),
     )
 
 

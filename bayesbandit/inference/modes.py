@@ -29,7 +29,7 @@ class Rival(NamedTuple):
     log_odds: Array
 
 
-class Search(NamedTuple):
+class ModeSearch(NamedTuple):
     """The `quantiles` of the prior's draws, and the number of rows at the last search."""
 
     prior: np.ndarray

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bayesbandit import random
+from bayesbandit.backend.lanes import over_particles
 from bayesbandit.inference.engine import Cloud
 from bayesbandit.inference.target import Target
-from bayesbandit.lanes import over_particles
 from bayesbandit.tracing.coordinates import Frame
 
 _DURATION = 1.6  # about a quarter turn, after which a Gaussian's draw is independent

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpyro.infer.hmc import hmc
 
-from bayesbandit import checks
+from bayesbandit.data import checks
 from bayesbandit.inference.engine import (
     Cloud,
     Engine,
     Fit,
-    News,
+    Unabsorbed,
     centred,
     checked_draws,
     checked_schedule,
@@ -109,7 +109,7 @@ class NUTS(Engine):
     def statistics(self, state: dict[str, Array]) -> dict[str, Array]:
         return state
 
-    def refit(self, key: Array, state: Any, target: Target, cloud: Cloud, news: News) -> Fit:
+    def refit(self, key: Array, state: Any, target: Target, cloud: Cloud, news: Unabsorbed) -> Fit:
         coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
         previous = non_centred(coordinates, cloud.positions)
         (dimension, size), length = previous.shape, previous.shape[1] // self.chains

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bayesbandit import random
+from bayesbandit.backend.lanes import over_particles
 from bayesbandit.inference import moves
 from bayesbandit.inference.engine import (
     Cloud,
     Engine,
     Fit,
-    News,
+    Unabsorbed,
     checked_draws,
     checked_schedule,
 )
 from bayesbandit.inference.target import Target
-from bayesbandit.lanes import over_particles
 from bayesbandit.tracing.coordinates import Coordinates
 
 _MOST_STAGES = 2000
@@ -75,7 +75,9 @@ class SMC(Engine):
     def start(self, coordinates: Coordinates, key: Array, cloud: Cloud) -> Array:
         return jnp.asarray(coordinates.size**-0.25, float)
 
-    def refit(self, key: Array, state: Array, target: Target, cloud: Cloud, news: News) -> Fit:
+    def refit(
+        self, key: Array, state: Array, target: Target, cloud: Cloud, news: Unabsorbed
+    ) -> Fit:
         def is_thin(stage: _Stage) -> Array:
             return _tempered(stage.cloud, stage.gain, stage.left).effective_share < self.refit_below
 

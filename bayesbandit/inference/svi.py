@@ -8,12 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpyro.infer import autoguide
 
-from bayesbandit import checks, random, threefry
+from bayesbandit import random
+from bayesbandit.backend import threefry
+from bayesbandit.backend.lanes import over_particles
+from bayesbandit.data import checks
 from bayesbandit.inference.engine import (
     Cloud,
     Engine,
     Fit,
-    News,
+    Unabsorbed,
     centred,
     checked_draws,
     checked_schedule,
@@ -21,7 +24,6 @@ from bayesbandit.inference.engine import (
     robust_spread,
 )
 from bayesbandit.inference.target import Target
-from bayesbandit.lanes import over_particles
 from bayesbandit.tracing import guides
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 
@@ -39,7 +41,7 @@ class _Guide(NamedTuple):
     pace: Array
 
 
-class _Search(NamedTuple):
+class _Descent(NamedTuple):
     parameters: guides.Parameters
     optimiser_state: Any
     pace: Array
@@ -112,7 +114,9 @@ class SVI(Engine):
         spread = robust_spread(non_centred(coordinates, cloud.positions))
         return _Guide(guides.initial_parameters(self.guide, coordinates, key), spread, jnp.ones(()))
 
-    def refit(self, key: Array, state: _Guide, target: Target, cloud: Cloud, news: News) -> Fit:
+    def refit(
+        self, key: Array, state: _Guide, target: Target, cloud: Cloud, news: Unabsorbed
+    ) -> Fit:
         import optax
 
         coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
@@ -133,7 +137,7 @@ class SVI(Engine):
             value, gradient = over_particles(lambda p: target.value_and_grad(p, frame), fixed)
             return (log_guide - value - (gradient * (draws - fixed)).sum(axis=0)).mean()
 
-        def run_window(search: _Search) -> _Search:
+        def run_window(search: _Descent) -> _Descent:
             def step(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
                 parameters, optimiser_state, count, mean, squares = carry
                 step_key = jax.random.fold_in(search_key, search.windows * self.window + index)
@@ -159,7 +163,7 @@ class SVI(Engine):
             sound, variance = count > self.window / 2, squares / count**2
             noise = jnp.sqrt(2 * jnp.minimum(variance, search.variance))
             stalled = sound & (search.loss - mean < 2 * noise + 0.01)
-            return _Search(
+            return _Descent(
                 parameters,
                 optimiser_state,
                 search.pace * jnp.where(stalled | ~sound, _SLOWING, 1),
@@ -175,7 +179,7 @@ class SVI(Engine):
                 (s.stalls < _STALLS) & (s.windows * self.window < self.max_steps) & (s.pace > 1e-9)
             ),
             run_window,
-            _Search(
+            _Descent(
                 state.parameters,
                 optimiser.init(state.parameters),
                 state.pace,

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from bayesbandit.backend.staging import Stages, stage
 from bayesbandit.inference.history import LONGEST_CHUNK, Columns, History
 from bayesbandit.tracing import Latents, Program
 from bayesbandit.tracing.coordinates import Coordinates, Frame, Point
-from bayesbandit.tracing.staging import Stages, stage
 
 CLOUD_CHUNK = 31  # rows evaluated at once for many particles; a lone position takes LONGEST_CHUNK
 

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesbandit import checks, lanes
+from bayesbandit.backend import lanes
 from bayesbandit.beliefs.exact import exact_belief
-from bayesbandit.beliefs.particles import Particles
-from bayesbandit.beliefs.weighted import Hypotheses
 from bayesbandit.core import Belief
+from bayesbandit.data import checks
+from bayesbandit.data.labelling import Labels
 from bayesbandit.inference import NUTS, SMC, SVI, Engine, Laplace
+from bayesbandit.inference.particles import Particles
+from bayesbandit.inference.weighted import Hypotheses
 from bayesbandit.tracing import (
     CheckedProgram,
     Conjugacy,
@@ -41,11 +43,11 @@ def check_inference(inference: Any) -> None:
         )
 
 
-class Form(NamedTuple):
+class Layout(NamedTuple):
     """The arms and features that a belief is asked about, and its model if it has one."""
 
     name: str
-    labels: checks.Labels
+    labels: Labels
     x_shape: tuple[int, ...] | None
     x_per_arm: bool
     program: Program | None = None
@@ -56,7 +58,7 @@ class Binding:
     """Make one in 64-bit mode."""
 
     def __init__(
-        self, checked: CheckedProgram, labels: checks.Labels, x_per_arm: bool, is_ours: bool
+        self, checked: CheckedProgram, labels: Labels, x_per_arm: bool, is_ours: bool
     ) -> None:
         self.x_per_arm, self._is_ours = x_per_arm, is_ours
         self.checked, self.program, self.labels = checked, checked.program, labels
@@ -70,10 +72,10 @@ class Binding:
             self.obstacle = str(reason)
 
     @property
-    def form(self) -> Form:
+    def layout(self) -> Layout:
         program, places = self.program, self.proof.places if self.proof else None
         name = program.source.name
-        return Form(name, self.labels, program.x_shape, self.x_per_arm, program, places)
+        return Layout(name, self.labels, program.x_shape, self.x_per_arm, program, places)
 
     @property
     def guards_proof(self) -> bool:

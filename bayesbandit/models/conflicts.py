@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from bayesbandit import checks
+from bayesbandit.data import checks
 from bayesbandit.inference import FitWarning
 from bayesbandit.tracing import ModelError
 
@@ -39,7 +39,7 @@ class Sample(NamedTuple):
     variance: Any = 0.0
 
 
-class Finding(NamedTuple):
+class Misfit(NamedTuple):
     """What is amiss, which hyperparameters are to blame, and better values for all of them."""
 
     reason: str
@@ -85,7 +85,7 @@ class Schedule(NamedTuple):
         return Schedule(self.seen, self.largest, False, self.seen, self.largest)
 
 
-class Moments(NamedTuple):
+class ArmTotals(NamedTuple):
     """For each arm that has rewards: its index, their number and mean, and their squared
     deviations with the degrees of freedom of those.
     """
@@ -97,7 +97,7 @@ class Moments(NamedTuple):
     freedom: np.ndarray
 
     @classmethod
-    def of(cls, sample: Sample) -> "Moments":
+    def of(cls, sample: Sample) -> "ArmTotals":
         arm, reward = sample.arm, sample.reward
         count = np.broadcast_to(sample.count, arm.shape)
         size = np.bincount(arm, count)
@@ -148,8 +148,8 @@ def rounded(value: float, scale: float | None = None) -> float:
     return round(float(value), 1 - int(np.floor(np.log10(scale or abs(value) or 1))))
 
 
-def normal_normal(sample: Sample, mean: Any, sd: Any, noise: Any) -> Finding | None:
-    arms = Moments.of(sample)
+def normal_normal(sample: Sample, mean: Any, sd: Any, noise: Any) -> Misfit | None:
+    arms = ArmTotals.of(sample)
     mean, sd, noise = (values[arms.arm] for values in (mean, sd, noise))
     spread = rounded(max(arms.noise, 2 * arms.between))
     better = {"mean": rounded(arms.centre, spread), "sd": spread, "noise": rounded(arms.noise)}
@@ -162,8 +162,8 @@ def normal_normal(sample: Sample, mean: Any, sd: Any, noise: Any) -> Finding | N
 
 def normal_inverse_gamma(
     sample: Sample, mean: Any, kappa: Any, alpha: Any, beta: Any
-) -> Finding | None:
-    arms = Moments.of(sample)
+) -> Misfit | None:
+    arms = ArmTotals.of(sample)
     mean, kappa, alpha, beta = (values[arms.arm] for values in (mean, kappa, alpha, beta))
     better = {
         "mean": rounded(arms.centre, arms.noise),
@@ -184,8 +184,8 @@ def normal_inverse_gamma(
     return _finding(location, {"mean", "beta"}, is_noise_wrong and arms.noise, {"beta"}, better)
 
 
-def gamma_poisson(sample: Sample, alpha: Any, beta: Any) -> Finding | None:
-    arms = Moments.of(sample)
+def gamma_poisson(sample: Sample, alpha: Any, beta: Any) -> Misfit | None:
+    arms = ArmTotals.of(sample)
     alpha, beta, total = alpha[arms.arm], beta[arms.arm], arms.size * arms.mean
     # The total is negative binomial. A prior that peaks at 0 allows any low rate.
     chance = beta / (beta + arms.size)
@@ -194,11 +194,11 @@ def gamma_poisson(sample: Sample, alpha: Any, beta: Any) -> Finding | None:
     if not _is_far(tails := np.minimum(below, above), arms.size):
         return None
     better = {"alpha": 1.0, "beta": rounded(1 / max(arms.mean.max(), 1 / arms.size.sum()))}
-    return Finding(arms.describe(tails), {"alpha", "beta"}, better)
+    return Misfit(arms.describe(tails), {"alpha", "beta"}, better)
 
 
-def gamma_exponential(sample: Sample, alpha: Any, beta: Any) -> Finding | None:
-    arms = Moments.of(sample)
+def gamma_exponential(sample: Sample, alpha: Any, beta: Any) -> Misfit | None:
+    arms = ArmTotals.of(sample)
     alpha, beta, total = alpha[arms.arm], beta[arms.arm], arms.size * arms.mean
     # total / (total + beta) is Beta(size, alpha). Only its upper tail is heavy.
     below = np.where(total > 0, special.betainc(arms.size, alpha, total / (total + beta)), 1)
@@ -206,13 +206,11 @@ def gamma_exponential(sample: Sample, alpha: Any, beta: Any) -> Finding | None:
     if not (_is_far(below, arms.size) or _is_far(above, arms.size, is_heavy=True)):
         return None
     better = {"alpha": 1.0, "beta": rounded(arms.mean[arms.mean > 0].min())}
-    return Finding(arms.describe(np.minimum(below, above)), {"alpha", "beta"}, better)
+    return Misfit(arms.describe(np.minimum(below, above)), {"alpha", "beta"}, better)
 
 
-def linear_gaussian(
-    sample: Sample, sd: Any, noise: Any, intercept_sd: Any = None
-) -> Finding | None:
-    fit, arms = _Regressed.of(sample, sd, intercept_sd), Moments.of(sample)
+def linear_gaussian(sample: Sample, sd: Any, noise: Any, intercept_sd: Any = None) -> Misfit | None:
+    fit, arms = _Regressed.of(sample, sd, intercept_sd), ArmTotals.of(sample)
     has_residuals = fit.freedom and fit.squares > 1e-20 * (sample.reward**2).sum()
     found = np.sqrt(fit.squares / fit.freedom) if has_residuals else None
     is_noise_wrong = is_noisier(fit.squares / noise**2, fit.freedom) or arms.is_finer_than(noise)
@@ -222,7 +220,7 @@ def linear_gaussian(
     return _finding(location, {"sd"}, is_noise_wrong and better_noise, {"noise"}, better)
 
 
-def logistic(sample: Sample, sd: Any, intercept_sd: Any = None) -> Finding | None:
+def logistic(sample: Sample, sd: Any, intercept_sd: Any = None) -> Misfit | None:
     """The linear check, on one step of Newton's method from the overall rate."""
     count = np.broadcast_to(sample.count, sample.arm.shape)
     rate = (count @ sample.reward + 1) / (count.sum() + 2)
@@ -294,7 +292,7 @@ def _finding(
     noise: float,
     scalers: set[str],
     better: dict[str, float],
-) -> Finding | None:
+) -> Misfit | None:
     """From the reason why the rewards' location is amiss, and their sd if that is."""
     reasons, blamed = [], set()
     if location:
@@ -303,4 +301,4 @@ def _finding(
     if noise:
         reasons.append(f"their noise has an sd of about {rounded(noise):g}")
         blamed |= scalers
-    return Finding(", and ".join(reasons), blamed, better) if reasons else None
+    return Misfit(", and ".join(reasons), blamed, better) if reasons else None

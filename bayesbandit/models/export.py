@@ -1,4 +1,4 @@
-"""Draws of a model's latents as ArviZ data, for ArviZ 0.x and 1.x."""
+"""Exporter of a model's latents as ArviZ data, for ArviZ 0.x and 1.x."""
 
 import warnings
 from typing import Any
@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesbandit import checks, lanes, tables, threefry
+from bayesbandit.backend import lanes, threefry
+from bayesbandit.data import checks, tables
 from bayesbandit.inference.history import Columns
 from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Latents, Program, axes
@@ -18,7 +19,7 @@ _CELLS_AT_ONCE = 2**20
 _SAMPLE_DIMS = ("chain", "draw")
 
 
-class Draws:
+class Exporter:
     """Use it in 64-bit mode."""
 
     def __init__(

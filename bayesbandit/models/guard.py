@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesbandit import lanes, threefry
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.beliefs.conjugate import Conjugate
 from bayesbandit.core import Belief, Rows
-from bayesbandit.models import fitting
+from bayesbandit.inference import fitting
 from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Program
 from bayesbandit.tracing.conjugacy import Place, assemble

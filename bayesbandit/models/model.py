@@ -9,8 +9,10 @@ import jax
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, lanes, tables
+from bayesbandit.backend import lanes
 from bayesbandit.core import Belief, Environment, Problem, Space
+from bayesbandit.data import checks, labelling, tables
+from bayesbandit.data.labelling import Labels
 from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.generative import Generative
 from bayesbandit.models.binding import Binding, check_inference
@@ -56,7 +58,7 @@ class Model:
         if not isinstance(params, Mapping | None):
             raise TypeError(f"params must be a dict by name, but it is {checks.brief(params)}.")
         self.fn = fn
-        self.labels: checks.Labels | None = checks.labels(arms)
+        self.labels: Labels | None = labelling.labels(arms)
         self.params: dict[str, Any] = {}
         self._source = Source(with_own_arrays(fn, snapshot=True), {})
         self._set_params(params or {})
@@ -158,11 +160,11 @@ class Model:
         """Whether arms differ only by their features, so that x is known to describe arms."""
         return False
 
-    def own_labels(self) -> checks.Labels | None:
+    def own_labels(self) -> Labels | None:
         """The arms, if the model fixes them."""
         return self.labels
 
-    def with_arms(self, labels: checks.Labels, priors: Sequence[Mapping[str, Any]]) -> Self:
+    def with_arms(self, labels: Labels, priors: Sequence[Mapping[str, Any]]) -> Self:
         """This model for `labels`, whose last arms are new and have the given `priors`."""
         raise ValueError(
             f"{self._signature()} fixes its number of arms. Give a model for all {len(labels)} "
@@ -207,15 +209,17 @@ class Model:
 
     def _shown_arms(self) -> Any:
         labels = self.labels or ()
-        return list(labels) if checks.is_named(labels) else len(labels)
+        return list(labels) if labelling.is_named(labels) else len(labels)
 
     def _set_params(self, changes: Mapping[str, Any]) -> None:
         assert self.labels is not None
         traced, settings = {}, {}
         for name, value in changes.items():
             if isinstance(value, pd.Series) and len(value) == len(self.labels):
-                value = np.asarray(checks.aligned(f"params[{name!r}]", value, self.labels, False))
-            elif checks.is_by_arm(value, self.labels):
+                value = np.asarray(
+                    labelling.aligned(f"params[{name!r}]", value, self.labels, False)
+                )
+            elif labelling.is_by_arm(value, self.labels):
                 value = value.loc[list(self.labels)]
             if _is_traced(value):
                 traced[name] = np.array(value)
@@ -231,7 +235,7 @@ class Model:
             self._bind(self.labels, None, True)
 
     def _program_parts(
-        self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
+        self, labels: Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
     ) -> tuple[Source, dict[str, Any]]:
         """The function to run for these arms and features, and its traced parameters."""
         traced = self.params.keys() - self._source.settings.keys()
@@ -242,7 +246,7 @@ class Model:
         return truth
 
     def _bind(
-        self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool, fix: str = ""
+        self, labels: Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool, fix: str = ""
     ) -> Binding:
         key = (labels, x_shape, x_per_arm) if self._source.takes("x") else (labels, None, True)
         if key not in self._bindings:
@@ -271,14 +275,14 @@ class Model:
         seed, conflict = checks.count("seed", seed, least=0), partial(self.conflict, binding)
         return Posterior.before_data(binding, inference, seed, names, conflict)
 
-    def _required_labels(self, purpose: str) -> checks.Labels:
+    def _required_labels(self, purpose: str) -> Labels:
         if (labels := self.own_labels()) is None:
             raise ValueError(
                 f"{self._signature()} needs arms= {purpose}. Give a count or a list of labels."
             )
         return labels
 
-    def _check_arms(self, labels: checks.Labels) -> None:
+    def _check_arms(self, labels: Labels) -> None:
         if self.labels is None or labels == self.labels:
             return
         if len(labels) != len(self.labels):
@@ -286,7 +290,7 @@ class Model:
                 f"The model has {len(self.labels)} arms, but the environment has {len(labels)}. "
                 "Give both the same arms."
             )
-        both_named = checks.is_named(labels) and checks.is_named(self.labels)
+        both_named = labelling.is_named(labels) and labelling.is_named(self.labels)
         if both_named or set(labels) == set(self.labels):
             raise ValueError(
                 f"The model's arms are {checks.brief(list(self.labels))}, but the environment's "

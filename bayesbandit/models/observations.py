@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesbandit import checks, lanes, tables
+from bayesbandit.backend import lanes
 from bayesbandit.core import Support
+from bayesbandit.data import checks, labelling, tables
+from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
-from bayesbandit.models import fitting
-from bayesbandit.models.binding import Binding, Form
+from bayesbandit.models.binding import Binding, Layout
 from bayesbandit.tracing import Program
 from bayesbandit.tracing.contract import index_error, row_limits
 
@@ -22,44 +23,44 @@ class Population(NamedTuple):
     weights: np.ndarray
 
 
-def read_design(form: Form, arm: Any, x: Any, names: tables.Names) -> tuple[np.ndarray, Any]:
+def read_design(layout: Layout, arm: Any, x: Any, names: tables.Names) -> tuple[np.ndarray, Any]:
     """Arm indices, and features if the model takes them."""
-    program, indices = form.program, tables.arm_indices(arm, form.labels)
-    if form.x_shape is None:
+    program, indices = layout.program, tables.arm_indices(arm, layout.labels)
+    if layout.x_shape is None:
         if x is not None:
             raise ValueError(
-                f"x was given, but {form.name} does not take it. Leave it out."
+                f"x was given, but {layout.name} does not take it. Leave it out."
                 + " For an arm to compare with, pass control=." * isinstance(x, str)
             )
         return indices, None
     if x is None:
-        raise ValueError(f"{form.name} needs features. Pass x=.")
+        raise ValueError(f"{layout.name} needs features. Pass x=.")
     features = tables.features("x", x, names)[0]
-    if features.shape[1:] != form.x_shape or features.ndim == 0:
-        raise ValueError(f"x must have shape (rows, *{form.x_shape}), but it has {features.shape}.")
+    if features.shape[1:] != layout.x_shape or features.ndim == 0:
+        raise ValueError(f"x must have shape (rows, *{layout.x_shape}), but it has {features.shape}.")
     tables.check_lengths({"arm": indices, "x": features})
     if program is not None and program.indexes_by_x and indices.size:
         check_indices(program, indices, features)
     return indices, features
 
 
-def read_context(form: Form, x: Any, names: tables.Names, are_visitors: bool = False) -> Any:
+def read_context(layout: Layout, x: Any, names: tables.Names, are_visitors: bool = False) -> Any:
     """Each arm's features `[K, ...]`; or a `Population` of visitors; or None.
 
     A table's rows are visitors, unless it is indexed by arm or the features are known to be the
     arms' own. An array's are too, unless there is one for each arm and `are_visitors` is not known.
     """
-    shape, labels = form.x_shape, form.labels
+    shape, labels = layout.x_shape, layout.labels
     if shape is None or x is None:
-        return read_design(form, [], x, names)[1]
-    if names and (named := checks.by_label(x)) is not None:
+        return read_design(layout, [], x, names)[1]
+    if names and (named := labelling.by_label(x)) is not None:
         x = {name: np.atleast_1d(value) for name, value in named.items()}
-    if is_by_arm := checks.is_by_arm(x, labels):
+    if is_by_arm := labelling.is_by_arm(x, labels):
         x = x.loc[list(labels)]
     features = tables.features("x", x, names)[0]
     features = features[None] if features.shape == shape else features
     are_visitors = are_visitors or hasattr(x, "columns") or isinstance(x, Mapping)
-    are_arms = is_by_arm or form.x_per_arm or (len(features) == len(labels) and not are_visitors)
+    are_arms = is_by_arm or layout.x_per_arm or (len(features) == len(labels) and not are_visitors)
     if features.shape[1:] != shape or (are_arms and len(features) not in (1, len(labels))):
         raise ValueError(
             f"x must have shape {shape}, or {(len(labels), *shape)} with a row for each arm, but "
@@ -69,8 +70,8 @@ def read_context(form: Form, x: Any, names: tables.Names, are_visitors: bool = F
     with lanes.settings():
         if are_arms or len(features) == 1:
             features = np.broadcast_to(features, (len(labels), *shape))
-            return read_design(form, labels, features, None)[1]
-        features = read_design(form, [labels[0]] * len(features), features, None)[1]
+            return read_design(layout, labels, features, None)[1]
+        features = read_design(layout, [labels[0]] * len(features), features, None)[1]
     return Population(features, np.ones(len(features)))
 
 
@@ -78,7 +79,7 @@ def read(binding: Binding, arm: Any, reward: Any, x: Any, names: tables.Names) -
     """Checked rows, in the order given."""
     given = by_site(binding.sites, reward)
     tables.check_order({"arm": arm, "x": x, **given})
-    indices, features = read_design(binding.form, arm, x, names)
+    indices, features = read_design(binding.layout, arm, x, names)
     return Columns(
         indices, features, filled(binding, read_rewards(binding, indices, features, given))
     )

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from bayesbandit import lanes, tables, threefry
-from bayesbandit.beliefs.particles import Particles
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Belief, Joint, Rows
+from bayesbandit.data import tables
+from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
-from bayesbandit.models import fitting, guard, observations
+from bayesbandit.inference.particles import Particles
+from bayesbandit.models import guard, observations
 from bayesbandit.models.binding import Binding
 from bayesbandit.models.conflicts import Conflict, Sample, Schedule
 from bayesbandit.models.summary import draw_latents, expected, summarise
@@ -94,7 +96,7 @@ class Posterior:
     @cached_property
     def samples(self) -> dict[str, np.ndarray]:
         """Equally weighted draws of each latent site, with the draws first."""
-        places = self._binding.form.places
+        places = self._binding.layout.places
         with lanes.settings():
             draws = lanes.jit(draw_latents, static=(2,))(self._settled, self._key(1), places)
         return {name: np.moveaxis(np.asarray(values), -1, 0) for name, values in draws.items()}
@@ -108,7 +110,7 @@ class Posterior:
     def expected_rewards(self, x: Any = None) -> pd.DataFrame:
         """Each arm's expected reward under each of the `samples`, at one row of features."""
         latents = {name: np.moveaxis(values, 0, -1) for name, values in self.samples.items()}
-        features = observations.read_context(self._binding.form, x, self.x_names)
+        features = observations.read_context(self._binding.layout, x, self.x_names)
         if isinstance(features, observations.Population):
             raise ValueError("x must be one row of features, or a table that is indexed by arm.")
         with lanes.settings():
@@ -159,7 +161,7 @@ class Posterior:
                 chains = belief.engine.count_chains()
                 statistics = belief.engine.statistics(belief.state) if self._counts.any() else {}
                 statistics = statistics | {"lp": lanes.jit(Particles.log_densities)(belief)}
-            draws = export.Draws(self._binding, self.samples, chains, self._key(3), self.x_names)
+            draws = export.Exporter(self._binding, self.samples, chains, self._key(3), self.x_names)
             return draws.as_posterior(self.data, jax.device_get(statistics), pointwise)
 
     def predictive_as_prior(self, arm: Any, x: Any) -> Any:
@@ -167,8 +169,8 @@ class Posterior:
         from bayesbandit.models import export
 
         with lanes.settings():
-            rows = observations.read_design(self._binding.form, arm, x, self.x_names)
-            return export.Draws(
+            rows = observations.read_design(self._binding.layout, arm, x, self.x_names)
+            return export.Exporter(
                 self._binding, self.samples, 1, self._key(3), self.x_names
             ).as_prior(*rows)
 
@@ -200,10 +202,10 @@ class Posterior:
     def _summarised(
         self, x: Any, level: float, control: Any, needs_draws: bool = True
     ) -> tuple[pd.DataFrame, Joint]:
-        features = observations.read_context(self._binding.form, x, self.x_names)
+        features = observations.read_context(self._binding.layout, x, self.x_names)
         return summarise(
             self._settled,
-            self._binding.form,
+            self._binding.layout,
             self._key(2),
             features,
             level,

@@ -16,7 +16,8 @@ import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
 
-from bayesbandit import checks
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
 from bayesbandit.models import conflicts
 from bayesbandit.models.binding import Binding
 from bayesbandit.models.conflicts import ONE, ZERO, Conflict, Default, Sample
@@ -31,16 +32,16 @@ class ReadyMade(Model):
     """A model whose `params` are sized for the arms when those become known."""
 
     _is_ready_made = True
-    _contradicted: Callable[..., conflicts.Finding | None] | None = None
+    _contradicted: Callable[..., conflicts.Misfit | None] | None = None
 
     def __init__(self, fn: Callable[..., Any], arms: Any, **params: Any) -> None:
         self.fn, self.params, self._source = fn, {}, shared_source(fn)
-        self.labels = None if arms is None else checks.labels(arms)
+        self.labels = None if arms is None else labelling.labels(arms)
         self._bindings = {}
         self._defaults = {name: v for name, v in params.items() if isinstance(v, Default)}
         for name, value in params.items():
             limits: dict[str, Any] = {} if name in _UNBOUNDED else {"above": 0}
-            if (named := checks.by_label(value)) is None:
+            if (named := labelling.by_label(value)) is None:
                 self.params[name] = checks.array(name, value, **limits)
             for label, entry in (named or {}).items():
                 checks.array(f"{name}[{label!r}]", entry, **limits)
@@ -53,7 +54,7 @@ class ReadyMade(Model):
     def with_params(self, **changes: Any) -> Self:
         return type(self)(**self._arguments() | changes, arms=self.labels)
 
-    def with_arms(self, labels: checks.Labels, priors: Sequence[Mapping[str, Any]]) -> Self:
+    def with_arms(self, labels: Labels, priors: Sequence[Mapping[str, Any]]) -> Self:
         by_arm = [name for name in self.params if self._entry_shape(name) is not None]
         for name in {name for prior in priors for name in prior}.difference(by_arm):
             raise ValueError(
@@ -99,13 +100,13 @@ class ReadyMade(Model):
         is_default = not self._defaults.keys().isdisjoint(found.blamed)
         return Conflict(self._signature(), found.reason, better, is_default)
 
-    def own_labels(self) -> checks.Labels | None:
+    def own_labels(self) -> Labels | None:
         if self.labels is None:
             for name, value in self.params.items():
-                if (named := checks.by_label(value)) is not None:
+                if (named := labelling.by_label(value)) is not None:
                     return tuple(named)
                 if (shape := self._entry_shape(name)) is not None and value.ndim > len(shape):
-                    return checks.labels(len(value))
+                    return labelling.labels(len(value))
         return self.labels
 
     def _entry_shape(self, name: str) -> tuple[int, ...] | None:
@@ -113,20 +114,20 @@ class ReadyMade(Model):
         return ()
 
     def _program_parts(
-        self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
+        self, labels: Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
     ) -> tuple[Source, dict[str, Any]]:
         return self._source, {name: self._sized(name, labels) for name in self.params}
 
-    def _sized(self, name: str, labels: checks.Labels) -> np.ndarray:
+    def _sized(self, name: str, labels: Labels) -> np.ndarray:
         value, entry = self.params[name], self._entry_shape(name)
         if entry is None:
             return np.asarray(value, float)
         if isinstance(value, pd.DataFrame):
-            value = value.loc[list(labels)] if checks.is_by_arm(value, labels) else value
-        elif (named := checks.by_label(value, labels)) is not None:
-            order = labels if checks.is_named(labels) else self._required_labels("")
+            value = value.loc[list(labels)] if labelling.is_by_arm(value, labels) else value
+        elif (named := labelling.by_label(value, labels)) is not None:
+            order = labels if labelling.is_named(labels) else self._required_labels("")
             order = labels if named.keys() == set(labels) else order
-            entries = checks.aligned(name, value, order)
+            entries = labelling.aligned(name, value, order)
             value = np.stack(np.broadcast_arrays(*entries, np.zeros(entry))[:-1], dtype=float)
         value = np.asarray(value, float)
         if value.shape not in ((), entry, (len(labels), *entry)):
@@ -143,7 +144,7 @@ def shared_source(fn: Callable[..., Any]) -> Source:
 
 
 def _plain(value: Any) -> Any:
-    if (named := checks.by_label(value)) is not None:
+    if (named := labelling.by_label(value)) is not None:
         return dict(named)
     return float(value) if isinstance(value, Default) else np.asarray(value).tolist()
 

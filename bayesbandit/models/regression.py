@@ -8,7 +8,8 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from bayesbandit import checks
+from bayesbandit.data import checks
+from bayesbandit.data.labelling import Labels
 from bayesbandit.models import conflicts
 from bayesbandit.models.binding import Binding
 from bayesbandit.models.conflicts import ONE
@@ -71,7 +72,7 @@ class _Regression(ReadyMade):
     def as_first_read(self) -> Self:
         return self.with_params(intercept=False) if self.intercept is None else self
 
-    def own_labels(self) -> checks.Labels | None:
+    def own_labels(self) -> Labels | None:
         return self.labels
 
     def _arguments(self) -> dict[str, Any]:
@@ -89,7 +90,7 @@ class _Regression(ReadyMade):
         return truth
 
     def _program_parts(
-        self, labels: checks.Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
+        self, labels: Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
     ) -> tuple[Source, dict[str, Any]]:
         if self.per_arm is False and not x_per_arm:
             raise ValueError(

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, lanes, tables, threefry
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.beliefs.exact import Revalued
 from bayesbandit.beliefs.marginals import Continuous, Draws
-from bayesbandit.beliefs.particles import Particles
-from bayesbandit.beliefs.weighted import WeightedDraws
 from bayesbandit.core import Belief, Context, Joint
-from bayesbandit.models.binding import Form
+from bayesbandit.data import checks, labelling, tables
+from bayesbandit.inference.particles import Particles
+from bayesbandit.inference.weighted import WeightedDraws
+from bayesbandit.models.binding import Layout
 from bayesbandit.models.observations import Population
 from bayesbandit.tracing import Latents, Program
 from bayesbandit.tracing.conjugacy import assemble
@@ -26,7 +27,7 @@ _POPULATION_CELLS = 2**30
 
 def summarise(
     belief: Belief,
-    form: Form,
+    layout: Layout,
     key: np.ndarray,
     x: Any,
     level: float,
@@ -41,8 +42,8 @@ def summarise(
     `x` is `[K, ...]`, or a `Population`. Only arms that are `available` can be best. Unless it
     `needs_draws`, thousands of independent arms get only enough to place their maximum.
     """
-    tail, labels = (1 - checks.level(level)) / 2, form.labels
-    base = None if control is None else checks.position("control", control, labels)
+    tail, labels = (1 - checks.level(level)) / 2, layout.labels
+    base = None if control is None else labelling.position("control", control, labels)
     width = max(len(labels), belief.width)
     is_separate = belief.has_independent_arms() and not (needs_draws or control is not None)
     fewest = _FEWEST_MAXIMA if is_separate else FEWEST_DRAWS
@@ -51,7 +52,7 @@ def summarise(
         source = belief
         if isinstance(x, Population):
             rows, averaged = _thinned(x, len(labels), rough), lanes.jit(_averaged, static=(2, 3))
-            source = averaged(belief, key, len(labels), form.places, form.program, rows)
+            source = averaged(belief, key, len(labels), layout.places, layout.program, rows)
             x, count = None, 0
         columns, joint = jax.device_get(
             lanes.jit(_summarise, static=(5,))(source, key, x, available, tail, count)

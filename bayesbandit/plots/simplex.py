@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from bayesbandit import checks, vbos
+from bayesbandit import vbos
+from bayesbandit.data import labelling
 from bayesbandit.plots import style
 
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
@@ -20,8 +21,8 @@ def optimistic_set(mean: Any, sd: Any, ax: Axes | None = None) -> Axes:
     peak = vbos.vbos_policy(mean, sd)
     if peak.size != 3:
         raise ValueError(f"mean must list three arms for this plot, but it has {peak.size}.")
-    labels = tuple(checks.by_label(mean) or range(3))
-    mean, sd = (np.asarray(checks.aligned("sd", given, labels), float) for given in (mean, sd))
+    labels = tuple(labelling.by_label(mean) or range(3))
+    mean, sd = (np.asarray(labelling.aligned("sd", given, labels), float) for given in (mean, sd))
     steps = [(i, j, _STEPS - i - j) for i in range(_STEPS + 1) for j in range(_STEPS + 1 - i)]
     grid, level = np.array(steps) / _STEPS, vbos.expected_maximum(mean, sd)
     across, up = (grid @ _CORNERS).T

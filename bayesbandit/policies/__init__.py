@@ -9,15 +9,16 @@ from bayesbandit.policies.architectures import (
 )
 from bayesbandit.policies.committing import EpsilonFirst, ExploreThenCommit
 from bayesbandit.policies.dats import DATS
-from bayesbandit.policies.epsilon import EpsilonDecreasing, EpsilonGreedy, Uniform
 from bayesbandit.policies.exp3 import Exp3, Exp3P
-from bayesbandit.policies.index import KLUCB, UCB, BayesUCB, Greedy, LinUCB, Thompson
+from bayesbandit.policies.greedy import EpsilonDecreasing, EpsilonGreedy, Greedy, Uniform
 from bayesbandit.policies.information import IDS, TopTwoThompson
 from bayesbandit.policies.learning import BeliefPolicy
-from bayesbandit.policies.optimistic import VBOS
 from bayesbandit.policies.pairing import AdaptiveMatching, RankOneThompson
 from bayesbandit.policies.players import MCTopM, MusicalChairs, Player, Players
 from bayesbandit.policies.queueing import ADeQuA, CentralScheduler
+from bayesbandit.policies.thompson import Thompson
+from bayesbandit.policies.ucb import KLUCB, UCB, BayesUCB, LinUCB
+from bayesbandit.policies.vbos import VBOS
 from bayesbandit.policies.wrappers import Discounted, SelfPlay, WithPropensities
 
 __all__ = [

@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.data import checks
 from bayesbandit.policies.learning import required_horizon
 from bayesbandit.spaces import Product
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import checks, threefry
+from bayesbandit.backend import threefry
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.data import checks
 from bayesbandit.policies.learning import BeliefPolicy, choose_best, required_horizon
 
 

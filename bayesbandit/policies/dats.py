@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from bayesbandit import checks, estimators
+from bayesbandit import estimators
 from bayesbandit.beliefs import marginals
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.data import checks
 from bayesbandit.policies.learning import draw_from, require_single_arms, required_horizon
 
 _NODES = 32

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space, Support
-from bayesbandit.policies.learning import draw_from, even_probs, require_single_arms
+from bayesbandit.data import checks
+from bayesbandit.designs.floors import even_probs
+from bayesbandit.policies.learning import draw_from, require_single_arms
 
 
 class Exp3(Policy):

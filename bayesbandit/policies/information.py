@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import Belief, Context, Decision, Joint, Problem, Space
-from bayesbandit.core.interfaces import JOINT_DRAWS
+from bayesbandit.core.belief import JOINT_DRAWS
+from bayesbandit.data import checks
 from bayesbandit.models import Model
 from bayesbandit.policies.learning import (
     BeliefPolicy,

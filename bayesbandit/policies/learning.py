@@ -7,9 +7,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import checks, lanes, random, threefry
+from bayesbandit import random
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.beliefs import SampleMeans
 from bayesbandit.core import Belief, Decision, Policy, Problem, Rows, Space
+from bayesbandit.data import checks
 from bayesbandit.models import Model
 from bayesbandit.models.conflicts import Conflict, Sample
 
@@ -102,12 +104,6 @@ def choose_best(key: Array, scores: Array, space: Space) -> Decision:
 def draw_from(key: Array, probs: Array) -> Decision:
     """One arm, drawn with exactly the probabilities that the decision reports."""
     return Decision(random.categorical(key, probs)[None], probs)
-
-
-def even_probs(space: Space) -> Array:
-    """The same probability `[K]` for every available arm."""
-    offered = space.masked(jnp.ones(space.arms), 0)
-    return offered / (space.arms if space.available is None else offered.sum())
 
 
 def require_single_arms(problem: Problem, policy: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from bayesbandit import random
-from bayesbandit.beliefs.rank_one import RankOne
+from bayesbandit.beliefs.rank_one import RankOneGibbs
 from bayesbandit.beliefs.sample_means import Tally
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space, Support
 from bayesbandit.policies.learning import BeliefPolicy, required_horizon
@@ -23,7 +23,7 @@ class RankOneThompson(BeliefPolicy):
     """
 
     def __init__(self, alpha: float = 1, beta: float = 1) -> None:
-        self.model = RankOne(alpha, beta)
+        self.model = RankOneGibbs(alpha, beta)
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         draw_key, tie_key = random.split(key)

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.beliefs import Tally
 from bayesbandit.core import Belief, Context, Decision, Policy, Problem, Rows, Space, Support
+from bayesbandit.data import checks
 from bayesbandit.models import Model
-from bayesbandit.policies.index import KLUCB, Thompson
+from bayesbandit.policies.thompson import Thompson
+from bayesbandit.policies.ucb import KLUCB
 from bayesbandit.policies.wrappers import Wrapper
 from bayesbandit.spaces import Seats, TopK
 

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesbandit import checks, random, threefry
+from bayesbandit import random
+from bayesbandit.backend import threefry
 from bayesbandit.beliefs import Tally
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.data import checks
 from bayesbandit.envs.queues import FRESH, LENGTH, VIEW
 from bayesbandit.policies.pairing import round_robin
 from bayesbandit.policies.players import Player

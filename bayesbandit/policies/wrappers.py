@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import checks, random, threefry
+from bayesbandit import random
+from bayesbandit.backend import threefry
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
-from bayesbandit.policies.learning import averaged, draw_from, even_probs, require_single_arms
+from bayesbandit.data import checks
+from bayesbandit.designs.floors import even_probs, floored, restricted
+from bayesbandit.policies.learning import averaged, draw_from, require_single_arms
 from bayesbandit.spaces import Minimax
 
 _REPEATS, _FEW_ARMS = 16, 64
@@ -164,21 +167,6 @@ def probs_of(policy: Policy, key: Array, context: Context, space: Space) -> Arra
     """`policy.probs`, even if the policy keeps a field of that name."""
     method = policy.probs if callable(policy.probs) else partial(Policy.probs, policy)
     return method(key, context, space)
-
-
-def restricted(probs: Array, space: Space) -> Array:
-    """`probs` given that the arm is available, for a policy that did not allow for that itself."""
-    if space.available is None:
-        return probs
-    kept = space.masked(probs, 0)
-    return jnp.where(kept.sum() == 0, even_probs(space), kept / kept.sum())
-
-
-def floored(probs: Array, floor: Array) -> Array:
-    """Raise `probs` to `floor[K]`, at the cost of the others in proportion to their excess."""
-    excess = jnp.maximum(probs - floor, 0)
-    spare = jnp.maximum(1 - jnp.broadcast_to(floor, probs.shape).sum(), 0)
-    return floor + spare * excess / jnp.where(excess.sum() == 0, 1, excess.sum())
 
 
 class SelfPlay(Wrapper):

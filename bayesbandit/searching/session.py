@@ -12,16 +12,17 @@ import jax
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, lanes, tables, threefry
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Problem
-from bayesbandit.experiment.ledger import PENDING, Call, Entry, Ledger, Setup
-from bayesbandit.experiment.storage import File, Transaction
-from bayesbandit.models.fitting import padded_size
+from bayesbandit.data import checks, tables
+from bayesbandit.inference.fitting import padded_size
 from bayesbandit.policies import AdditiveThompson
 from bayesbandit.policies.architectures import MOST_TRIALS, Searcher
-from bayesbandit.searching.fingerprints import fingerprints
 from bayesbandit.searching.proposing import Exhausted, Options, Proposer
 from bayesbandit.spaces import Product
+from bayesbandit.storage.fingerprints import fingerprints
+from bayesbandit.storage.ledger import PENDING, Call, Entry, Ledger, Setup
+from bayesbandit.storage.sqlite import File, Transaction
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

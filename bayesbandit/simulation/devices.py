@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
-from bayesbandit import checks, lanes
+from bayesbandit.backend import lanes
+from bayesbandit.data import checks
 from bayesbandit.simulation.loop import Plan
 
 _AXIS = "replicates"

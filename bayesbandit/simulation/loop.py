@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesbandit import lanes, threefry
+from bayesbandit.backend import lanes, threefry
+from bayesbandit.backend.lanes import Lanes, is_lanes
 from bayesbandit.core import EMPTY, Context, Decision, Environment, Policy, Rows, Space
-from bayesbandit.lanes import Lanes, is_lanes
 from bayesbandit.simulation.watching import Watch, Watches
 
 NO_FAULT = np.iinfo(np.int32).max

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import lanes, random, threefry
+from bayesbandit import random
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Context, Decision, Environment, Policy, Problem, Rows, Space, Support
+from bayesbandit.designs.floors import even_probs
 from bayesbandit.models.conflicts import Conflict, Sample
-from bayesbandit.policies.learning import assuming_scale, conflict_of, even_probs
+from bayesbandit.policies.learning import assuming_scale, conflict_of
 
 _INSTANCES = 5
 _MOST_ROUNDS, _FEWEST_ROUNDS, _CELLS = 256, 16, 2**16

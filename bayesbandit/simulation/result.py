@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from bayesbandit import checks, tables
-from bayesbandit.analysis import StopRule
-from bayesbandit.analysis import log as logs
-from bayesbandit.analysis.cells import Basis
-from bayesbandit.analysis.stopping import CONSTANT_RATES
-from bayesbandit.beliefs.weighted import NOT_FINITE
 from bayesbandit.core import Environment, Problem
+from bayesbandit.data import checks, logs, tables
+from bayesbandit.designs.cells import Basis
+from bayesbandit.designs.stopping import CONSTANT_RATES, StopRule
+from bayesbandit.inference.weighted import NOT_FINITE
 from bayesbandit.simulation.loop import Plan
 
 if TYPE_CHECKING:

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesbandit import lanes, threefry
-from bayesbandit.beliefs.weighted import density_error
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Environment, Policy, Rows, Space
-from bayesbandit.models import identity
-from bayesbandit.simulation import checkpoints, loop
-from bayesbandit.simulation.checkpoints import Arrays, Checkpoint
+from bayesbandit.inference.weighted import density_error
+from bayesbandit.simulation import loop
 from bayesbandit.simulation.devices import Devices
 from bayesbandit.simulation.loop import Plan, State
 from bayesbandit.simulation.progress import Progress
 from bayesbandit.simulation.watching import Watches
+from bayesbandit.storage import checkpoints, identity
+from bayesbandit.storage.checkpoints import Arrays, Checkpoint
 
 _CALL_SECONDS = 0.15
 _GROWTH, _FIRST_GROWTH = 32, 1024  # the most that a call may outgrow the one that was timed

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from bayesbandit import lanes, machine
+from bayesbandit.backend import lanes, machine
 from bayesbandit.simulation.loop import Plan
 
 _CACHE_CELLS, _MOST_LANES, _FEWEST_LANES = 20_480, 2048, 64

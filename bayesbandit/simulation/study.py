@@ -10,15 +10,17 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from bayesbandit import checks, lanes
-from bayesbandit.analysis import StopRule
+from bayesbandit.backend import lanes
 from bayesbandit.core import Belief, Environment, Policy, Problem
+from bayesbandit.data import checks
+from bayesbandit.designs.stopping import StopRule
 from bayesbandit.inference import FitWarning
-from bayesbandit.models import Model, identity
-from bayesbandit.simulation import checkpoints, pilot, runner, sizing, watching
+from bayesbandit.models import Model
+from bayesbandit.simulation import pilot, runner, sizing, watching
 from bayesbandit.simulation.devices import Devices, gathered, share, together
 from bayesbandit.simulation.precision import needs_float64
 from bayesbandit.simulation.result import Result
+from bayesbandit.storage import checkpoints, identity
 from bayesbandit.tracing import ModelError
 
 MOST_ROUNDS = MOST_REPLICATES = 10**9

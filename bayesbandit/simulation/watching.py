@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesbandit import checks
-from bayesbandit.analysis import StopRule
-from bayesbandit.analysis.cells import (
+from bayesbandit.core import Component, Environment, Policy, Problem, Rows, Support
+from bayesbandit.data import checks
+from bayesbandit.designs.cells import (
     Basis,
     Cells,
     Totals,
@@ -19,9 +19,9 @@ from bayesbandit.analysis.cells import (
     stretch_of,
     stretch_start,
 )
-from bayesbandit.analysis.evidence import Evidence
-from bayesbandit.analysis.verdict import MOST_IN_FOCUS, Question
-from bayesbandit.core import Component, Environment, Policy, Problem, Rows, Support
+from bayesbandit.designs.evidence import Evidence
+from bayesbandit.designs.stopping import StopRule
+from bayesbandit.designs.verdict import MOST_IN_FOCUS, Question
 from bayesbandit.estimators import total
 
 _CANDIDATES = 4  # in focus, among many arms

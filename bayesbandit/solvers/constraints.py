@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesbandit import checks
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Constraints:
         if (self.cost is None) != (self.budget is None):
             raise ValueError("cost and budget go together. Give both, or neither.")
 
-    def inequalities(self, labels: checks.Labels) -> tuple[np.ndarray, np.ndarray]:
+    def inequalities(self, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
         """A and b such that the constraints are `A @ p <= b`, with each row scaled to about 1."""
         size = len(labels)
         least = self._shares("min_share", self.min_share, 0.0, labels)
@@ -39,7 +40,7 @@ class Constraints:
         matrix = np.r_[-np.eye(size)[least > 0], np.eye(size)[most < 1]]
         limits = np.r_[-least[least > 0], most[most < 1]]
         if self.cost is not None:
-            cost = np.atleast_2d(checks.array("cost", checks.aligned("cost", self.cost, labels)))
+            cost = np.atleast_2d(checks.array("cost", labelling.aligned("cost", self.cost, labels)))
             budget = np.atleast_1d(checks.array("budget", self.budget))
             if cost.shape != (budget.size, size) or budget.ndim > 1:
                 raise ValueError(
@@ -54,9 +55,9 @@ class Constraints:
         return matrix, limits
 
     @staticmethod
-    def _shares(name: str, value: Any, default: float, labels: checks.Labels) -> np.ndarray:
-        if (named := checks.by_label(value, labels)) is not None:
-            value = checks.aligned(name, dict.fromkeys(labels, default) | dict(named), labels)
+    def _shares(name: str, value: Any, default: float, labels: Labels) -> np.ndarray:
+        if (named := labelling.by_label(value, labels)) is not None:
+            value = labelling.aligned(name, dict.fromkeys(labels, default) | dict(named), labels)
         shares = checks.array(name, value, least=0, most=1)
         if shares.shape not in ((), (len(labels),)):
             raise ValueError(

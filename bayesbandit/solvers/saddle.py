@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from bayesbandit.core import Cumulants
-from bayesbandit.solvers import optimism
+from bayesbandit.solvers import simplex
 
 _MOST_STEPS = 200
 _GAP, _RESIDUAL = 1e-10, 1e-7
@@ -60,13 +60,13 @@ def constrained_maximiser(arms: Cumulants, matrix: Array, limits: Array) -> Arra
     """The VBOS probabilities `[K]` among those with `matrix @ p <= limits`."""
     size = arms.mean.size
     if size == 1:
-        return optimism.maximiser(arms)
-    arms = optimism.standardised(arms)
+        return simplex.maximiser(arms)
+    arms = simplex.standardised(arms)
     scale = 1 - arms.mean.min()
 
     def field(point: Array) -> Array:
         p, prices = point[:size], point[size:]
-        values = optimism.marginal_values(_costs(p), arms) / scale
+        values = simplex.marginal_values(_costs(p), arms) / scale
         return jnp.concatenate([prices @ matrix - values, limits + _LEEWAY - matrix @ p])
 
     on_simplex = jnp.arange(size + limits.size) < size

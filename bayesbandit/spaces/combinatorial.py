@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import EMPTY, Space
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
 from bayesbandit.solvers import paths
 
 _PROBES = 16
@@ -22,7 +24,7 @@ _PROBES = 16
 class Combinatorial(Space):
     """A space that is defined over its own `members`, which `over` finds among a problem's arms."""
 
-    members: checks.Labels = eqx.field(static=True, repr=False)
+    members: Labels = eqx.field(static=True, repr=False)
     slots: int = eqx.field(static=True)
     arms: int = eqx.field(static=True)
     position: Any = eqx.field(default=None, repr=False, kw_only=True)
@@ -35,22 +37,24 @@ class Combinatorial(Space):
         """`best` among the members. Scores are finite, or minus infinity."""
 
     @property
-    def labels(self) -> checks.Labels | None:
+    def labels(self) -> Labels | None:
         is_positions = all(type(member) is int for member in self.members)
         return None if is_positions else self.members
 
     def prepare(self, arms: int) -> Self:
-        return self.over(checks.labels(arms))
+        return self.over(labelling.labels(arms))
 
     def definition(self) -> str:
         return repr((self.members, getattr(self, "table", np.zeros(0)).tolist()))
 
-    def over(self, labels: checks.Labels) -> Self:
+    def over(self, labels: Labels) -> Self:
         known, name = {label: arm for arm, label in enumerate(labels)}, type(self).__name__
         found = [known.get(member) for member in self.members]
         if None in found and self.labels is None:
             found = [member if 0 <= member < len(labels) else None for member in self.members]  # type: ignore[operator,misc]
-        elif set(found) == {None} and (self._has_own_pairs(known) or not checks.is_named(labels)):
+        elif set(found) == {None} and (
+            self._has_own_pairs(known) or not labelling.is_named(labels)
+        ):
             found = list(range(len(found)))
         if None in found:
             member = self.members[found.index(None)]
@@ -117,7 +121,7 @@ def by_solver(key: Array, scores: Array, slots: int, solve: Callable[[Array], Ar
     return jnp.where((arms >= 0) & (scores[arms] == -jnp.inf), random.NO_ARM, arms)
 
 
-def table_of(name: str, groups: Any) -> tuple[checks.Labels, np.ndarray]:
+def table_of(name: str, groups: Any) -> tuple[Labels, np.ndarray]:
     """The distinct labels in some groups, and each group's indices, padded by `EMPTY`."""
     if isinstance(groups, str) or not isinstance(groups, Iterable):
         raise TypeError(
@@ -256,7 +260,7 @@ def edge_list(edges: Any) -> tuple[tuple[Any, Any], ...]:
     for number, edge in enumerate(rows):
         if not isinstance(edge, list | tuple) or len(edge) != 2:
             raise ValueError(f"edges must be pairs, but edges[{number}] is {checks.brief(edge)}.")
-    return checks.labels([tuple(edge) for edge in rows])  # type: ignore[return-value]
+    return labelling.labels([tuple(edge) for edge in rows])  # type: ignore[return-value]
 
 
 def _end(name: str, given: Hashable, nodes: list[Hashable], inner: set[Hashable]) -> Hashable:

@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import random
+from bayesbandit.data import checks, labelling
+from bayesbandit.data.labelling import Labels
 from bayesbandit.solvers import paths, scheduling
 from bayesbandit.spaces.combinatorial import Combinatorial, by_solver, edge_list
 
@@ -32,7 +34,7 @@ class Pairing(Combinatorial):
 
     ends: Any = eqx.field(repr=False)
     layers: Any = eqx.field(repr=False)
-    sides: tuple[checks.Labels, checks.Labels] = eqx.field(static=True, repr=False)
+    sides: tuple[Labels, Labels] = eqx.field(static=True, repr=False)
     items: int = eqx.field(static=True)
     one: bool = eqx.field(static=True)
     rank_one: bool = eqx.field(static=True)
@@ -58,7 +60,7 @@ class Pairing(Combinatorial):
         if axes is None:
             return matrix
         rows, columns = (
-            checks.aligned(f"means.{name}", pd.Series(range(len(labels)), labels), side)
+            labelling.aligned(f"means.{name}", pd.Series(range(len(labels)), labels), side)
             for name, labels, side in zip(("index", "columns"), axes, self.sides, strict=True)
         )
         return matrix[np.ix_(rows, columns)]
@@ -101,9 +103,9 @@ class Matching(Pairing):
     def __init__(
         self, rows: Any, columns: Any, *, one: bool = False, rank_one: bool = False
     ) -> None:
-        sides = self.sides = checks.labels(rows), checks.labels(columns)
+        sides = self.sides = labelling.labels(rows), labelling.labels(columns)
         height, width = self.shape = len(sides[0]), len(sides[1])
-        checks.count("rows times columns", height * width, most=checks.MOST_ARMS)
+        checks.count("rows times columns", height * width, most=labelling.MOST_ARMS)
         ends = list(itertools.product(range(height), range(height, height + width)))
         self._set(itertools.product(*sides), ends, height + width, min(self.shape), one, rank_one)
         long = max(self.shape)
@@ -175,7 +177,7 @@ class Pairs(Pairing):
     def __init__(
         self, items: Any, edges: Any = None, *, one: bool = False, rank_one: bool = False
     ) -> None:
-        names = checks.labels(items)
+        names = labelling.labels(items)
         self.sides = names, names
         count = checks.count("the number of items", len(names), least=2, most=1400)
         if count % 2 and not one:

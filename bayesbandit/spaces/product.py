@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import Space
+from bayesbandit.data import checks
+from bayesbandit.data.labelling import Labels
 from bayesbandit.spaces.combinatorial import capped
 
 MOST_LISTED = 2**20
@@ -89,7 +91,7 @@ class Product(Space):
         return np.cumsum((0, *self.sizes[:-1]), dtype=np.int32)
 
     @property
-    def labels(self) -> checks.Labels:
+    def labels(self) -> Labels:
         labels: dict[str, None] = {}
         for name, options in self.choices.options.items():
             for number, option in enumerate(options):

@@ -6,8 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit import checks, random
+from bayesbandit import random
 from bayesbandit.core import Space
+from bayesbandit.data import checks
 
 
 class Seats(Space):

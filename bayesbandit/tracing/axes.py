@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 from bayesbandit.tracing.program import EXPECTED, Latents, Program
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 from bayesbandit.tracing import forms, linearity
 from bayesbandit.tracing.coordinates import Coordinates
 from bayesbandit.tracing.distributions import Valued
@@ -85,10 +85,10 @@ def find_conjugacy(program: Program) -> Conjugacy:
     likelihood = sites[program.observed[0].name].family
     if likelihood not in _MATCHERS:
         raise NotConjugate(f"its reward distribution is {likelihood.__name__}")
-    return _MATCHERS[likelihood](Reading(program, sites))
+    return _MATCHERS[likelihood](ParameterProbe(program, sites))
 
 
-class Reading:
+class ParameterProbe:
     """A program's distribution parameters at three points, in terms of its latents' roles."""
 
     def __init__(self, program: Program, sites: dict[str, forms.SiteForm]) -> None:
@@ -197,25 +197,25 @@ def _gamma_roles(role: str) -> dict[type, tuple[str, int]]:
     return {dist.Gamma: (role, 1), dist.Exponential: (role, 1), dist.InverseGamma: (role, -1)}
 
 
-def _match_bernoulli(reading: Reading) -> Conjugacy:
-    reading.assign({dist.Beta: ("probability", 1), dist.Uniform: ("probability", 1)})
-    alpha, beta = reading.prior("probability", _beta_prior)
-    group = reading.copy("probs", "probability")
-    return reading.proof("Beta-Bernoulli", group, alpha.size, alpha=alpha, beta=beta)
+def _match_bernoulli(probe: ParameterProbe) -> Conjugacy:
+    probe.assign({dist.Beta: ("probability", 1), dist.Uniform: ("probability", 1)})
+    alpha, beta = probe.prior("probability", _beta_prior)
+    group = probe.copy("probs", "probability")
+    return probe.proof("Beta-Bernoulli", group, alpha.size, alpha=alpha, beta=beta)
 
 
-def _match_rate(reading: Reading) -> Conjugacy:
-    reading.assign(_gamma_roles("rate"))
-    alpha, beta = reading.prior("rate", _gamma_prior)
-    family = f"Gamma-{reading.sites[reading.reward].family.__name__}"
-    return reading.proof(family, reading.copy("rate", "rate"), alpha.size, alpha=alpha, beta=beta)
+def _match_rate(probe: ParameterProbe) -> Conjugacy:
+    probe.assign(_gamma_roles("rate"))
+    alpha, beta = probe.prior("rate", _gamma_prior)
+    family = f"Gamma-{probe.sites[probe.reward].family.__name__}"
+    return probe.proof(family, probe.copy("rate", "rate"), alpha.size, alpha=alpha, beta=beta)
 
 
-def _match_normal(reading: Reading) -> Conjugacy:
-    program, sites = reading.program, reading.sites
+def _match_normal(probe: ParameterProbe) -> Conjugacy:
+    program, sites = probe.program, probe.sites
     obstacle = linearity.obstacle(program, sites)
     try:
-        return _match_independent_normal(reading)
+        return _match_independent_normal(probe)
     except NotConjugate:
         if obstacle is not None and not any(
             sites[s.name].family in _gamma_roles("") for s in program.latents
@@ -229,57 +229,55 @@ def _match_normal(reading: Reading) -> Conjugacy:
     return Conjugacy("linear-Gaussian", prior, None, places)
 
 
-def _match_independent_normal(reading: Reading) -> Conjugacy:
-    reading.assign({dist.Normal: ("mean", 1), **_gamma_roles("precision")})
-    group = reading.copy("loc", "mean")
-    (mean,) = reading.prior("mean", lambda _, constant: [constant("loc")])
-    if "precision" in reading.points:
-        return _match_unknown_noise(reading, group, mean)
-    (sd,) = reading.prior("mean", lambda _, constant: [constant("scale")])
-    by_arm, noise = reading.constant(reading.reward, "scale", group.shape), np.ones(mean.size)
+def _match_independent_normal(probe: ParameterProbe) -> Conjugacy:
+    probe.assign({dist.Normal: ("mean", 1), **_gamma_roles("precision")})
+    group = probe.copy("loc", "mean")
+    (mean,) = probe.prior("mean", lambda _, constant: [constant("loc")])
+    if "precision" in probe.points:
+        return _match_unknown_noise(probe, group, mean)
+    (sd,) = probe.prior("mean", lambda _, constant: [constant("scale")])
+    by_arm, noise = probe.constant(probe.reward, "scale", group.shape), np.ones(mean.size)
     noise[group] = by_arm
     if not _same(noise[group], by_arm):
         raise NotConjugate("arms that share a mean differ in their noise")
-    return reading.proof("Normal-Normal", group, mean.size, mean=mean, sd=sd, noise=noise)
+    return probe.proof("Normal-Normal", group, mean.size, mean=mean, sd=sd, noise=noise)
 
 
-def _match_unknown_noise(reading: Reading, group: np.ndarray, mean: np.ndarray) -> Conjugacy:
-    alpha, beta = reading.prior("precision", _gamma_prior)
+def _match_unknown_noise(probe: ParameterProbe, group: np.ndarray, mean: np.ndarray) -> Conjugacy:
+    alpha, beta = probe.prior("precision", _gamma_prior)
     try:
         scales = [
-            reading.scaled_copy(place.name, "scale", place.shape, "precision", -0.5)
-            for place in reading.places
+            probe.scaled_copy(place.name, "scale", place.shape, "precision", -0.5)
+            for place in probe.places
             if place.role == "mean"
         ]
     except NotConjugate:
         raise NotConjugate("the prior sd of its means is not a multiple of the noise sd") from None
     noise_group, multiple = (np.concatenate(part) for part in zip(*scales, strict=True))
-    if not np.array_equal(reading.copy("scale", "precision", -0.5), noise_group[group]):
+    if not np.array_equal(probe.copy("scale", "precision", -0.5), noise_group[group]):
         raise NotConjugate("a mean's prior and its rewards use different noise latents")
     prior = {"mean": mean, "kappa": multiple**-2, "alpha": alpha, "beta": beta}
     noise_index = _unless_identity(noise_group, alpha.size)
-    return reading.proof("Normal-Inverse-Gamma", group, mean.size, **prior, noise_group=noise_index)
+    return probe.proof("Normal-Inverse-Gamma", group, mean.size, **prior, noise_group=noise_index)
 
 
-def _match_categorical(reading: Reading) -> Conjugacy:
-    reading.assign({dist.Dirichlet: ("probs", 1)})
-    size = reading.values[reading.reward]["probs"].shape[-1]
-    (alpha,) = reading.prior("probs", lambda _, constant: [constant("concentration")])
-    index = reading.copy("probs", "probs", events=(size,)).reshape(-1, size)
+def _match_categorical(probe: ParameterProbe) -> Conjugacy:
+    probe.assign({dist.Dirichlet: ("probs", 1)})
+    size = probe.values[probe.reward]["probs"].shape[-1]
+    (alpha,) = probe.prior("probs", lambda _, constant: [constant("concentration")])
+    index = probe.copy("probs", "probs", events=(size,)).reshape(-1, size)
     group = index[:, 0] // size
-    if any(place.shape[-1] != size for place in reading.places) or not np.array_equal(
+    if any(place.shape[-1] != size for place in probe.places) or not np.array_equal(
         index, group[:, None] * size + np.arange(size)
     ):
         raise NotConjugate("its category probabilities are not one whole Dirichlet vector")
-    valued = reading.sites[reading.reward].family is Valued
-    values = (
-        reading.constant(reading.reward, "values", (size,)) if valued else np.arange(size) * 1.0
-    )
+    valued = probe.sites[probe.reward].family is Valued
+    values = probe.constant(probe.reward, "values", (size,)) if valued else np.arange(size) * 1.0
     alpha = alpha.reshape(-1, size)
-    return reading.proof("Dirichlet-Categorical", group, len(alpha), alpha=alpha, values=values)
+    return probe.proof("Dirichlet-Categorical", group, len(alpha), alpha=alpha, values=values)
 
 
-_MATCHERS: dict[type, Callable[[Reading], Conjugacy]] = {
+_MATCHERS: dict[type, Callable[[ParameterProbe], Conjugacy]] = {
     dist.BernoulliProbs: _match_bernoulli,
     dist.Poisson: _match_rate,
     dist.Exponential: _match_rate,

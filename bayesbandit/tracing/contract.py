@@ -15,9 +15,10 @@ from jax.experimental import checkify
 from jax.lax import GatherScatterMode
 from numpyro.distributions import constraints
 
-from bayesbandit import checks, lanes
+from bayesbandit.backend import lanes
+from bayesbandit.backend.lanes import graph
 from bayesbandit.core import Support
-from bayesbandit.lanes import graph
+from bayesbandit.data import checks
 from bayesbandit.tracing import distributions
 from bayesbandit.tracing.effects import check_effects
 from bayesbandit.tracing.program import (

@@ -9,8 +9,8 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
-from bayesbandit import lanes
-from bayesbandit.lanes import graph
+from bayesbandit.backend import lanes
+from bayesbandit.backend.lanes import graph
 from bayesbandit.tracing import distributions
 from bayesbandit.tracing.program import Latents, ModelError, Program, log_density, plausible
 

@@ -13,7 +13,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from bayesbandit.lanes import graph
+from bayesbandit.backend.lanes import graph
 from bayesbandit.tracing import distributions
 from bayesbandit.tracing.program import Latents, Program
 

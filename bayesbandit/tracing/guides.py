@@ -14,7 +14,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.infer import init_to_feasible
 from numpyro.infer.autoguide import AutoGuide
 
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 from bayesbandit.tracing.captured import with_own_arrays
 from bayesbandit.tracing.contract import ModelError
 from bayesbandit.tracing.coordinates import Coordinates, Frame

@@ -10,9 +10,9 @@ import numpyro.distributions as dist
 from jax import Array
 from scipy.sparse import coo_array, csgraph
 
-from bayesbandit import lanes
-from bayesbandit.lanes import graph
-from bayesbandit.lanes.graph import bind
+from bayesbandit.backend import lanes
+from bayesbandit.backend.lanes import graph
+from bayesbandit.backend.lanes.graph import bind
 from bayesbandit.tracing import distributions, forms
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 from bayesbandit.tracing.program import Program

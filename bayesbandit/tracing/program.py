@@ -12,7 +12,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to
 
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 from bayesbandit.core import Component
 from bayesbandit.tracing import distributions
 from bayesbandit.tracing.captured import with_own_arrays

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import bayesbandit as bb
-from bayesbandit.analysis import anytime, weights
-from bayesbandit.analysis.cells import Totals
+from bayesbandit.analysis import weights
+from bayesbandit.designs import anytime
+from bayesbandit.designs.cells import Totals
 from tests import coverage
 from tests.test_estimators import by_the_formula
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 import bayesbandit as bb
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 from bayesbandit.solvers import scheduling
 from tests.helpers import KEY, at
 

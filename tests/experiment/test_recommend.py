@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bayesbandit as bb
-from bayesbandit.analysis.cells import Basis
+from bayesbandit.designs.cells import Basis
 from bayesbandit.experiment import reading
 from tests.running import BETA, beta
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bayesbandit as bb
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 from tests import zoo
 
 pytestmark = pytest.mark.slow

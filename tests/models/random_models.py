@@ -9,7 +9,7 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 import bayesbandit as bb
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 
 ARMS, ROWS, POINTS = 3, 12, 5
 

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import bayesbandit as bb
-from bayesbandit import lanes
+from bayesbandit.backend import lanes
 from bayesbandit.beliefs import marginals
+from bayesbandit.designs.floors import floored
 from bayesbandit.policies.information import least_ratio
-from bayesbandit.policies.wrappers import floored
 from tests.helpers import KEY, assert_frequencies, at, problem
 
 best_probs = lanes.jit(lambda arms, nodes: arms.best_probs(nodes), static=(1,))

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import bayesbandit as bb
-from bayesbandit.beliefs.rank_one import RankOne
+from bayesbandit.beliefs.rank_one import RankOneGibbs
 from bayesbandit.policies.pairing import round_robin
 from tests.helpers import BINARY, KEY, assert_regret, at, many, rows
 
@@ -49,7 +49,7 @@ def test_gibbs_means_match_quadrature(batched):
     exact = [np.average(u, weights=density) for u in grid]
     assert exact == pytest.approx([0.758, 0.692, 0.377], abs=0.002)
     space = bb.spaces.Pairs(3, one=True)
-    prior = RankOne().prepare(bb.Problem(space.labels, space, BINARY)).as_arrays()
+    prior = RankOneGibbs().prepare(bb.Problem(space.labels, space, BINARY)).as_arrays()
     data = rows(np.repeat([0, 1, 2], 10), (np.arange(10) < np.array([[6], [3], [2]])).ravel())
     data = jax.tree.map(lambda c: c[np.random.default_rng(0).permutation(30)], data)
 
@@ -176,8 +176,8 @@ def test_a_player_sees_only_its_own_rows():
             bb.envs.Delayed(bb.envs.Architectures(bb.spaces.Product({"a": [0, 1]}), [0, 1]), 1),
             "one trial at a time",
         ),
-        (bb.RankOneThompson(), bb.envs.Bernoulli(NINE), "RankOne"),
-        (bb.AdaptiveMatching(), bb.envs.RankOne(QUALITIES, one=True), "RankOne"),
+        (bb.RankOneThompson(), bb.envs.Bernoulli(NINE), "RankOneGibbs"),
+        (bb.AdaptiveMatching(), bb.envs.RankOne(QUALITIES, one=True), "RankOneGibbs"),
         (bb.AdditiveThompson(), bb.envs.Bernoulli(NINE), "Architectures"),
     ],
 )

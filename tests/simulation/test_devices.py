@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 import bayesbandit as bb
-from bayesbandit import lanes
-from bayesbandit.lanes import compiling
+from bayesbandit.backend import lanes
+from bayesbandit.backend.lanes import compiling
 from bayesbandit.simulation import loop, runner
 from tests.simulation import spread
 

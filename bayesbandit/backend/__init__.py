@@ -1,0 +1,1 @@
+"""How JAX is run: mapping and compiling, random bits, and the machine's limits."""

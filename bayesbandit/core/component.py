@@ -1,0 +1,88 @@
+"""The frozen pytree that policies, beliefs, spaces and environments are made of.
+
+All are written for one replicate. Their numbers are array leaves, so new values compile nothing.
+Methods that take a `key` are traced by JAX; the others run once, in Python.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from bayesbandit.data import checks
+
+
+class Component(eqx.Module):
+    """A frozen dataclass that is a pytree."""
+
+    needs_float64: ClassVar[bool] = False
+    work: ClassVar[int] = 1
+    """About how many numbers it handles for each arm in a round. This sizes blocks."""
+
+    if not TYPE_CHECKING:
+        # Equinox wraps a method as a pytree at each use, which took a third of a small call.
+        __getattribute__ = object.__getattribute__
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        names = {field.name for field in dataclasses.fields(self)}
+        # Not `copy.copy`: Equinox would keep the copy for ever, as one that is being initialised.
+        result = object.__new__(type(self))
+        vars(result).update(vars(self))
+        for name, value in changes.items():
+            if name not in names:
+                raise TypeError(
+                    f"{type(self).__name__} has no field {name!r}. {checks.suggestion(name, names)}"
+                )
+            object.__setattr__(result, name, value)
+        return result
+
+    def parts(self) -> Iterator["Component"]:
+        """This component, and all those nested in it."""
+        yield self
+        values = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        for node in jax.tree.leaves(values, is_leaf=lambda node: isinstance(node, Component)):
+            if isinstance(node, Component):
+                yield from node.parts()
+
+    def as_arrays(self) -> Self:
+        """A copy whose numbers are NumPy arrays, so that equal shapes share a compilation."""
+
+        def convert(path: Any, leaf: Any) -> Any:
+            if isinstance(leaf, Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                return leaf
+            array = np.array(leaf)
+            if array.dtype.kind not in "biuf":
+                raise TypeError(
+                    f"{type(self).__name__}{jax.tree_util.keystr(path)} is {checks.brief(leaf)}, "
+                    "which is not a number or an array. Declare the field with "
+                    "equinox.field(static=True)."
+                )
+            return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+        return jax.tree.map_with_path(convert, self)
+
+    def _repr_fields(self) -> dict[str, str]:
+        """The settings in its repr. One that is named "" is shown without a name."""
+        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+        return {name: _as_text(value) for name, value in values.items() if value is not None}
+
+    def __repr__(self) -> str:
+        named = self._repr_fields().items()
+        settings = ", ".join(f"{name}={text}" if name else text for name, text in named)
+        return f"{type(self).__name__}({settings})"
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        if value.size > 12:
+            return f"array{list(value.shape)}"
+        is_floats = value.ndim == 1 and value.dtype.kind == "f"
+        return str([float(f"{v:.4g}") for v in value] if is_floats else value.tolist())
+    if isinstance(value, Component):
+        return repr(value)
+    return getattr(value, "__name__", None) or checks.brief(value)

@@ -1,0 +1,1 @@
+"""Users' arguments, labels, tables, features and logs, checked and made into arrays."""
