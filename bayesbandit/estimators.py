@@ -37,11 +37,11 @@ class Moments(NamedTuple):
     Keeping them about the running mean avoids cancellation.
     """
 
-    mean: Any
-    weight: Any
-    squares: Any
-    first: Any
-    second: Any
+    mean: Array
+    weight: Array
+    squares: Array
+    first: Array
+    second: Array
 
     @classmethod
     def empty(cls, size: int) -> "Moments":

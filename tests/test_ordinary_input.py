@@ -188,7 +188,7 @@ def test_errors_give_the_row_and_the_real_fix():
     for learn in (model.fit, bb.Experiment(bb.Thompson(model), seed=0).update):
         with pytest.raises(ValueError, match="12 in row 1, where the model allows only 0 to 10"):
             learn(*rows)
-    with pytest.raises(ValueError, match="categories, encode them"):
+    with pytest.raises(ValueError, match=r"is text.*Name it"):
         model.fit([0], [1], {"region": ["north"]})
     with pytest.raises(bb.ModelError, match="Give each part a site"):
         bb.Model(vector, 2)

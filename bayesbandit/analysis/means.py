@@ -12,6 +12,7 @@ from bayesbandit.analysis import weights as weighting
 from bayesbandit.analysis.spread import Quadratic, Spread, spread
 from bayesbandit.backend import lanes
 from bayesbandit.core import Rows
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import logs
 from bayesbandit.designs.anytime import weighted_lower_bounds
 from bayesbandit.designs.cells import Basis
@@ -42,10 +43,10 @@ class _Sums(NamedTuple):
         Over the arm's own pulls, v and v r: v is 1 / p if contexts may have mattered, and else 1.
     """
 
-    noise: Any
-    drift: Any
-    pulled: Any
-    earlier: Any
+    noise: Leaf
+    drift: Leaf
+    pulled: Leaf
+    earlier: Leaf
 
 
 def anytime_means(log: logs.Log, rule: StopRule) -> pd.DataFrame:

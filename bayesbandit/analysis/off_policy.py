@@ -12,7 +12,9 @@ from bayesbandit.analysis.replay import replay
 from bayesbandit.analysis.spread import Quadratic, spread
 from bayesbandit.core import Policy
 from bayesbandit.data import checks, labelling, logs, tables
+from bayesbandit.data.features import Wanted
 from bayesbandit.data.labelling import Labels
+from bayesbandit.policies.learning import model_of
 
 _POOR_SHARE, _POOR_SIZE = 0.1, 30
 _RIDGE = 20.0  # in rows: how strongly an arm's reward model is drawn to the overall mean
@@ -43,7 +45,7 @@ def evaluate(
         for each row, gives no doubly robust value.
     context
         Columns for the default reward model, and a target policy's features. They must have been
-        known before the arm was chosen.
+        known before the arm was chosen. The default is those that the policy's model names.
     reward_model
         Predicted rewards, in any of the forms of `target`'s probabilities. They should not be
         fitted to the same rows. The default is a ridge regression for each arm, fitted to earlier
@@ -62,10 +64,13 @@ def evaluate(
         {"log": log, "target": _by_row(target), "reward_model": _by_row(reward_model)}
     )
     rows = logs.read(log, columns, context_free=False)
-    x, names = (None, None) if context is None else rows.features(context)
+    model = model_of(target) if isinstance(target, Policy) else None
+    wanted = Wanted() if model is None else model.wanted
+    context = wanted.names or None if context is None else context
+    x, schema = (None, None) if context is None else rows.features(context, wanted)
     outside: list[Any] = []
     if isinstance(target, Policy):
-        probs = replay(rows, target, x, names, seed)
+        probs = replay(rows, target, x, schema, seed)
     else:
         probs, outside = _target_probs(rows, target)
     chosen = probs if probs.ndim == 1 else _at_arm(probs, rows.arm)

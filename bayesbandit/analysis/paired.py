@@ -13,6 +13,7 @@ from scipy import special
 from bayesbandit.analysis import weights as weighting
 from bayesbandit.analysis.spread import Quadratic, spread
 from bayesbandit.core import Component
+from bayesbandit.core.component import Leaf
 from bayesbandit.designs import anytime, comparing, walking
 from bayesbandit.designs.cells import Basis, Cells, Earlier, pair_weight, quotient
 from bayesbandit.designs.stopping import StopRule
@@ -36,14 +37,14 @@ class _Side(NamedTuple):
         Over the arm's pulls: of 1 and (reward - b)^2; and of those times (h / p)^2.
     """
 
-    scores: Any
-    baselines: Any
-    noise: Any
-    drift: Any
-    pulls: Any
-    errors: Any
-    weighted_pulls: Any
-    weighted_errors: Any
+    scores: Leaf
+    baselines: Leaf
+    noise: Leaf
+    drift: Leaf
+    pulls: Leaf
+    errors: Leaf
+    weighted_pulls: Leaf
+    weighted_errors: Leaf
 
 
 class _Pairs(NamedTuple):
@@ -57,10 +58,10 @@ class _Pairs(NamedTuple):
         The rows in which both had a chance, and all rows since the first of those.
     """
 
-    weight: Any
-    hidden: Any
-    together: Any
-    since: Any
+    weight: Leaf
+    hidden: Leaf
+    together: Leaf
+    since: Leaf
     arm: _Side
     control: _Side
 
@@ -68,7 +69,7 @@ class _Pairs(NamedTuple):
 class _Comparison(Component):
     """Weighted means of doubly robust scores. A pair shares its weights, so a trend cancels."""
 
-    control: Any
+    control: Leaf
     earlier: Earlier
     sums: _Pairs
     basis: Basis = eqx.field(static=True)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
+from bayesbandit.core.component import UNPREPARED, Leaf
+
 _BORROWED_EVENTS = 300
 _ROWS_TO_SHOW_TWO_VALUES = 10
 
@@ -17,9 +19,9 @@ _ROWS_TO_SHOW_TWO_VALUES = 10
 class Quadratic(NamedTuple):
     """constant + slope m + curve m^2."""
 
-    constant: Any
-    slope: Any
-    curve: Any
+    constant: Leaf
+    slope: Leaf
+    curve: Leaf
 
     def about(self, centre: Any) -> "Quadratic":
         """The same function, of m - centre."""
@@ -48,7 +50,7 @@ class Spread(NamedTuple):
     limits: tuple[float, float] | None = None
     below: Quadratic | None = None
     above: Quadratic | None = None
-    skew: Any = None
+    skew: np.ndarray = UNPREPARED
 
     def factor(self, level: float) -> np.ndarray:
         """Student's quantile `[K]` for a two-sided interval."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Literal
 
+from bayesbandit.backend import plain
 from bayesbandit.backend.lanes.graph import bind
 
 
@@ -24,6 +25,21 @@ class Stages(NamedTuple):
 def stage(function: Callable[[Any, Any], Array], latents: Any, rows: Any) -> Stages:
     """Trace `function` on examples of its arguments, and sort its operations into two stages."""
     closed = jax.make_jaxpr(function)(latents, rows)
+    return plain.unless_on(
+        lambda: _sorted(closed, latents, rows), lambda: _whole(function, latents)
+    )
+
+
+def _whole(function: Callable[[Any, Any], Array], latents: Any) -> Stages:
+    """All the work in the second stage."""
+    structure = jax.tree.structure(latents)
+    return Stages(
+        lambda latents: (jax.tree.leaves(latents), []),
+        lambda smooth, _, rows: function(jax.tree.unflatten(structure, smooth), rows),
+    )
+
+
+def _sorted(closed: Any, latents: Any, rows: Any) -> Stages:
     jaxpr, split = closed.jaxpr, len(jax.tree.leaves(latents))
     length = len(jax.tree.leaves(rows)[0])
     moving, per_row = set(jaxpr.invars[:split]), set(jaxpr.invars[split:])
@@ -52,6 +68,8 @@ def stage(function: Callable[[Any, Any], Array], latents: Any, rows: Any) -> Sta
         values = [*smooth_values, *other_values, *jax.tree.leaves(rows)]
         return _run(late, [*smooth, *others, *jaxpr.invars[split:]], values, jaxpr.outvars)[0]
 
+    for equation in early + late:  # so that an unknown JAX fails here, where there is a way round
+        equation.primitive.get_bind_params(equation.params)
     return Stages(start, finish)
 
 

@@ -14,9 +14,11 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from bayesbandit import random
+from bayesbandit.backend import lanes
 from bayesbandit.beliefs import marginals
 from bayesbandit.beliefs.sample_means import Tally
 from bayesbandit.core import Belief, Context, Rows
+from bayesbandit.core.component import Leaf
 from bayesbandit.tracing.distributions import Valued
 
 
@@ -26,6 +28,9 @@ class Conjugate(Belief):
     @abstractmethod
     def parameters(self, key: Array) -> dict[str, Array]:
         """One draw of the parameters, by the roles that `find_conjugacy` gives them."""
+
+    def parameter_draws(self, key: Array, count: int) -> tuple[dict[str, Array], Array]:
+        return lanes.over_keys(self.parameters, key, count), jnp.full(count, 1 / count)
 
     @abstractmethod
     def likelihood(self, parameters: dict[str, Array], rows: Rows) -> dist.Distribution:
@@ -48,6 +53,8 @@ class _Tallied(Conjugate):
 
 
 class _ShapeAndRate(_Tallied):
+    """A family whose prior has the two parameters `alpha` and `beta`."""
+
     alpha: Array
     beta: Array
     tally: Tally
@@ -57,6 +64,8 @@ class _ShapeAndRate(_Tallied):
 
 
 class BetaBernoulliBelief(_ShapeAndRate):
+    """`Beta(alpha + successes, beta + failures)` for each arm."""
+
     def marginals(self, context: Context | None = None) -> marginals.Beta:
         count, wins = self.tally
         return marginals.Beta(self.alpha + wins, self.beta + jnp.maximum(count - wins, 0))
@@ -76,6 +85,8 @@ class BetaBernoulliBelief(_ShapeAndRate):
 
 
 class GammaPoissonBelief(_ShapeAndRate):
+    """`Gamma(alpha + total, beta + count)` for each arm."""
+
     def marginals(self, context: Context | None = None) -> marginals.Gamma:
         return marginals.Gamma(self.alpha + self.tally.total, self.beta + self.tally.count)
 
@@ -114,7 +125,7 @@ class GammaExponentialBelief(_ShapeAndRate):
 
 
 class NormalNormalBelief(_Tallied):
-    """The prior is worth `kappa = (noise / sd) ** 2` observations."""
+    """A Normal mean under known noise. The prior is worth `kappa = (noise / sd) ** 2` rewards."""
 
     mean: Array
     kappa: Array
@@ -142,7 +153,10 @@ class NormalNormalBelief(_Tallied):
 
 
 class NormalInverseGammaBelief(Conjugate):
-    """Arm k has the noise variance of group `noise_group[k]`, or its own if that is None."""
+    """Normal means and variances, both unknown.
+
+    Arm k has the noise variance of group `noise_group[k]`, or its own if that is None.
+    """
 
     mean: Array
     kappa: Array
@@ -150,7 +164,7 @@ class NormalInverseGammaBelief(Conjugate):
     beta: Array
     noise_group: Array | None
     tally: Tally
-    squares: Any
+    squares: Leaf
     """Each arm's sum of squared deviations from its sample mean."""
 
     def __init__(
@@ -218,7 +232,7 @@ class DirichletCategoricalBelief(Conjugate):
 
     alpha: Array
     values: Array
-    counts: Any
+    counts: Leaf
 
     def __init__(self, alpha: Any, values: Any) -> None:
         self.alpha, self.values, self.counts = alpha, values, np.zeros(alpha.shape)

@@ -12,7 +12,8 @@ from jax import Array
 from bayesbandit.backend import threefry
 from bayesbandit.beliefs import conjugate, linear, marginals
 from bayesbandit.beliefs.conjugate import Conjugate
-from bayesbandit.core import Belief, Context, Marginals, Rows
+from bayesbandit.core import Belief, Context, Draws, Marginals, Rows
+from bayesbandit.core.component import UNPREPARED
 from bayesbandit.tracing import Conjugacy, Program
 from bayesbandit.tracing.conjugacy import Place, assemble
 
@@ -73,12 +74,8 @@ class Revalued(Conjugate):
     program: Program
     places: tuple[Place, ...] = eqx.field(static=True)
 
-    key: Any = None
+    key: Array = UNPREPARED
     """The words of the key from which `marginals` draws."""
-
-    @property
-    def width(self) -> int:
-        return self.posterior.width
 
     def reset(self, key: Array) -> Self:
         return self.replace(key=jax.random.key_data(key))
@@ -101,4 +98,4 @@ class Revalued(Conjugate):
 
     def marginals(self, context: Context) -> Marginals:
         key = jax.random.fold_in(threefry.wrap(self.key), context.round)
-        return marginals.Draws(*self.joint(key, context))
+        return Draws(*self.joint(key, context))

@@ -1,6 +1,6 @@
 """The exact posterior of a linear-Gaussian model."""
 
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -12,7 +12,8 @@ from jax import Array, lax
 from bayesbandit import random
 from bayesbandit.beliefs import marginals
 from bayesbandit.beliefs.conjugate import Conjugate
-from bayesbandit.core import Context, Rows
+from bayesbandit.core import Context, Cost, Rows
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 from bayesbandit.tracing.linearity import mean_and_noise, slopes
@@ -27,9 +28,9 @@ class LinearGaussianBelief(Conjugate):
     """
 
     coordinates: Coordinates
-    factor: Any
+    factor: Leaf
     """`[d, G, d + 1]`: the rows of every block's factor."""
-    blocks: Any
+    blocks: np.ndarray | None
     """The weights' indices `[G, d]`, or None where they are simply in order."""
     shape: tuple[int, int] = eqx.field(static=True)
 
@@ -45,6 +46,9 @@ class LinearGaussianBelief(Conjugate):
             None if np.array_equal(blocks.ravel(), np.arange(coordinates.size)) else blocks
         )
         self.factor = np.repeat(np.eye(size, size + 1)[:, None], groups, axis=1)
+
+    def cost(self) -> Cost:
+        return Cost(width=self.shape[0] * (self.shape[1] + 1))
 
     def update(self, key: Array, rows: Rows) -> Self:
         offset, noise, features = self._linearised(rows.arm, rows.x)
@@ -101,10 +105,6 @@ class LinearGaussianBelief(Conjugate):
 
         variance = lax.scan(eliminate, features, (self._indices, self.factor))[1].sum(axis=0)
         return marginals.Normal(mean, jnp.sqrt(variance))
-
-    @property
-    def width(self) -> int:
-        return self.shape[0] * (self.shape[1] + 1)
 
     @property
     def _indices(self) -> Array:

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +15,6 @@ from bayesbandit.beliefs import log_odds
 from bayesbandit.core import Cumulants, Marginals
 
 _NODES = 64
-_TAIL_DRAWS = 10
 _LONGEST_NETWORK = 64
 
 
@@ -30,13 +28,14 @@ class Continuous(Marginals):
     @abstractmethod
     def _log_cdf(self, value: Array, coarse: bool) -> Array: ...
 
-    def best_probs(self, nodes: int = _NODES, available: Array | None = None) -> Array:
+    def best_probs(self, nodes: int | None = None, available: Array | None = None) -> Array:
         """Each arm's probability of being the largest of those `available`, if independent.
 
         Half the nodes lie at the largest of the arms' quantiles, which follow the widest contender.
         The others are those of the arm with the highest floor, which is often far narrower.
         The maximum's mass between two nodes is shared in proportion to the rise in each log CDF.
         """
+        nodes = nodes or _NODES
         reach = 3.0 + min(2.0, nodes / 64)
         z = jnp.asarray(np.linspace(-reach, reach + 1, nodes // 2)[:, None], float)
         quantiles = _where(available, self._rough_quantiles(z, nodes <= _NODES), -jnp.inf)
@@ -56,6 +55,8 @@ class Continuous(Marginals):
 
 
 class Normal(Continuous):
+    """`Normal(loc, scale)`."""
+
     loc: Array
     scale: Array
 
@@ -68,7 +69,7 @@ class Normal(Continuous):
     def upper(self, tail: ArrayLike) -> Array:
         return self.loc - self.scale * ndtri(jnp.asarray(tail, float))
 
-    def best_probs(self, nodes: int = _NODES, available: Array | None = None) -> Array:
+    def best_probs(self, nodes: int | None = None, available: Array | None = None) -> Array:
         # Around 0, and with some spread, even arms that are known exactly can share a tie.
         loc = self.loc - _where(available, self.loc, -jnp.inf).max()
         return Continuous.best_probs(Normal(loc, jnp.maximum(self.scale, 1e-18)), nodes, available)
@@ -151,6 +152,8 @@ class Beta(_OfLogOdds):
 
 
 class Gamma(_OfLogOdds):
+    """`Gamma(shape, rate)`."""
+
     shape: Array
     rate: Array
 
@@ -174,7 +177,7 @@ class Gamma(_OfLogOdds):
 
 
 class InverseGamma(_OfLogOdds):
-    """The mean is infinite for shapes up to 1, and the sd for shapes up to 2."""
+    """`InverseGamma(shape, scale)`. Its mean is infinite for shapes up to 1, and its sd up to 2."""
 
     shape: Array
     scale: Array
@@ -202,7 +205,7 @@ class InverseGamma(_OfLogOdds):
 
 
 class StudentT(_OfLogOdds):
-    """`mean` is the centre even where df <= 1. The sd is infinite for df <= 2."""
+    """`loc + scale * t(df)`. `mean` is the centre even for df <= 1; `sd` is infinite up to 2."""
 
     df: Array
     loc: Array
@@ -242,46 +245,6 @@ class MatchedBeta(Beta):
     """A Beta that stands in for another distribution with the same mean, variance and range."""
 
     has_exact_quantiles: ClassVar[bool] = False
-
-
-class Draws(Marginals):
-    """Weighted draws `[K, S]`, with weights `[S]` that sum to 1.
-
-    Beyond the last few draws, a tail is continued as a Gaussian's would be, unless the draws are
-    `complete`: every value that is possible.
-    """
-
-    draws: Array
-    weights: Array
-    complete: bool = eqx.field(static=True, default=False)
-
-    def mean(self) -> Array:
-        return (self.draws * self.weights).sum(axis=-1)
-
-    def sd(self) -> Array:
-        return jnp.sqrt(((self.draws - self.mean()[:, None]) ** 2 * self.weights).sum(axis=-1))
-
-    def cumulants(self) -> Cumulants:
-        mean, sd = self.mean(), self.sd()
-        standard = (self.draws - mean[:, None]) / jnp.where(sd > 0, sd, 1)[:, None]
-        return Cumulants(mean, sd, (standard**3 * self.weights).sum(axis=-1))
-
-    def upper(self, tail: ArrayLike) -> Array:
-        tail = jnp.asarray(tail, float)
-        weights = jnp.broadcast_to(self.weights, self.draws.shape)
-        falling, weights = jax.lax.sort((-self.draws, weights), num_keys=1)
-        beyond = jnp.cumsum(weights, axis=-1)
-
-        def at(tail: ArrayLike) -> Array:
-            index = (beyond[:, :-1] <= tail).sum(axis=-1, keepdims=True)
-            return -jnp.take_along_axis(falling, index, axis=-1)[:, 0]
-
-        if self.complete:
-            return at(tail)
-        edge = jnp.minimum(_TAIL_DRAWS * (self.weights**2).sum(), 0.25)
-        inner, median = jnp.clip(tail, edge, 1 - edge), at(0.5)
-        stretch = jnp.where(inner == tail, 1, ndtri(tail) / ndtri(inner))
-        return median + (at(inner) - median) * stretch
 
 
 class Indexed(Marginals):

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from bayesbandit import random
-from bayesbandit.beliefs import marginals
 from bayesbandit.beliefs.sample_means import Tally
-from bayesbandit.core import Belief, Context, Problem, Rows, Support
+from bayesbandit.core import Belief, Context, Draws, Problem, Rows, Support
+from bayesbandit.core.component import UNPREPARED
 from bayesbandit.data import checks
 from bayesbandit.spaces.matching import Pairing
 
@@ -27,19 +27,20 @@ class RankOneGibbs(Belief):
 
     alpha: float
     beta: float
-    ends: Any = eqx.field(repr=False)
-    incident: Any = eqx.field(repr=False)
+    ends: Array = eqx.field(repr=False)
+    incident: Array = eqx.field(repr=False)
     """For each item, where it is in the flattened `ends`, padded with an index past the end."""
-    tally: Any = eqx.field(repr=False)
-    heads: Any = eqx.field(repr=False)
+    tally: Tally = eqx.field(repr=False)
+    heads: Array = eqx.field(repr=False)
     slots: int = eqx.field(static=True, repr=False)
+    waits_for_features: ClassVar[bool] = False
     is_posterior: ClassVar[bool] = False
 
     def __init__(self, alpha: float = 1, beta: float = 1) -> None:
         self.alpha, self.beta = (
             checks.number(*p, above=0) for p in (("alpha", alpha), ("beta", beta))
         )
-        self.ends = self.incident = self.tally = self.heads = None
+        self.ends = self.incident = self.tally = self.heads = UNPREPARED
         self.slots = 1
 
     def prepare(self, problem: Problem) -> Self:
@@ -92,9 +93,9 @@ class RankOneGibbs(Belief):
         biases = self.biases(key)
         return biases[self.ends[0]] * biases[self.ends[1]]
 
-    def marginals(self, context: Context) -> marginals.Draws:
+    def marginals(self, context: Context) -> Draws:
         """Given the hidden coins, so narrower than the posterior."""
-        return marginals.Draws(*self.joint(jax.random.key(0), context))
+        return Draws(*self.joint(jax.random.key(0), context))
 
     def _log_odds(self, key: Array, heads: Array, flips: Array) -> Array:
         smallest = jnp.minimum(self.alpha, self.beta)

@@ -1,6 +1,6 @@
 """Counts and sums of rewards, and the belief that needs nothing more."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,7 @@ from jax import Array
 from bayesbandit import random
 from bayesbandit.beliefs import marginals
 from bayesbandit.core import Belief, Context, Problem, Rows
+from bayesbandit.core.component import Leaf
 
 
 class Tally(NamedTuple):
@@ -17,8 +18,8 @@ class Tally(NamedTuple):
     Both are floats. A simulation turns to float64 before float32 would stop counting exactly.
     """
 
-    count: Any
-    total: Any
+    count: Leaf
+    total: Leaf
 
     @classmethod
     def empty(cls, arms: int) -> "Tally":
@@ -44,6 +45,7 @@ class SampleMeans(Belief):
 
     scale: float = 1.0
     tally: Tally = Tally(None, None)
+    waits_for_features: ClassVar[bool] = False
     is_posterior: ClassVar[bool] = False
 
     def prepare(self, problem: Problem) -> Self:

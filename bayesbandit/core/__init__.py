@@ -1,9 +1,9 @@
 """The records and the four interfaces that everything else is built from."""
 
 from bayesbandit.core.belief import Belief
-from bayesbandit.core.component import Component
-from bayesbandit.core.environment import Environment
-from bayesbandit.core.marginals import Marginals
+from bayesbandit.core.component import Component, Cost, total_cost
+from bayesbandit.core.environment import Environment, Simulable, as_environment
+from bayesbandit.core.marginals import Draws, Marginals
 from bayesbandit.core.policy import Policy
 from bayesbandit.core.problem import Problem
 from bayesbandit.core.records import EMPTY, Context, Cumulants, Decision, Joint, Rows
@@ -15,14 +15,19 @@ __all__ = [
     "Belief",
     "Component",
     "Context",
+    "Cost",
     "Cumulants",
     "Decision",
+    "Draws",
     "Environment",
     "Joint",
     "Marginals",
     "Policy",
     "Problem",
     "Rows",
+    "Simulable",
     "Space",
     "Support",
+    "as_environment",
+    "total_cost",
 ]

@@ -6,9 +6,9 @@ from typing import ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit.backend import lanes
+from bayesbandit.backend import lanes, threefry
 from bayesbandit.core.component import Component
-from bayesbandit.core.marginals import Marginals
+from bayesbandit.core.marginals import Draws, Marginals
 from bayesbandit.core.problem import Problem
 from bayesbandit.core.records import Context, Joint, Rows
 
@@ -17,18 +17,12 @@ JOINT_DRAWS = 256
 
 
 class Belief(Component):
-    """What is known about the arms' expected rewards."""
+    """What is known about the arms' expected rewards. `update` and `sample` are all it needs."""
 
-    iterative: ClassVar[bool] = False
-    """Whether an update can take a long time, which depends on the data. Replicates then run one
-    at a time, so that none waits for another."""
     is_posterior: ClassVar[bool] = True
     """False if its draws are fit to choose by, but not to summarise an experiment."""
-
-    @property
-    def width(self) -> int:
-        """About how many numbers one row's update involves. This sizes large updates."""
-        return 1
+    waits_for_features: ClassVar[bool] = True
+    """As for `Policy`."""
 
     def prepare(self, problem: Problem) -> "Belief":
         """Check the problem and size the state for it."""
@@ -54,9 +48,9 @@ class Belief(Component):
         """An increasing function of `sample`, for families whose draws round into ties."""
         return self.sample(key, context)
 
-    @abstractmethod
     def marginals(self, context: Context) -> Marginals:
-        """Each arm's distribution on its own."""
+        """Each arm's distribution on its own. The default is that of some draws."""
+        return Draws(*self.joint(threefry.fold_in(threefry.seed_key(0), context.round), context))
 
     def has_independent_arms(self) -> bool:
         """Whether the marginals are the whole distribution."""
@@ -64,13 +58,23 @@ class Belief(Component):
 
     def joint(self, key: Array, context: Context) -> Joint:
         """Many joint draws of the expected rewards."""
-        draws = lanes.over_keys(lambda key: self.sample(key, context), key, JOINT_DRAWS)
-        return Joint(draws, jnp.full(JOINT_DRAWS, 1 / JOINT_DRAWS))
+        return self.many_draws(key, context, JOINT_DRAWS)
+
+    def many_draws(self, key: Array, context: Context, count: int) -> Joint:
+        """`count` joint draws; or all of them, for a belief that is a set of draws."""
+        draws = lanes.over_keys(lambda key: self.sample(key, context), key, count)
+        return Joint(draws, jnp.full(count, 1 / count))
+
+    def parameter_draws(self, key: Array, count: int) -> tuple[dict[str, Array], Array]:
+        """For a model's belief: its parameters, with the draws last, and the draws' weights."""
+        raise TypeError(f"{type(self).__name__} has no parameters to draw.")
 
     def best_probs(self, key: Array, context: Context, available: Array | None = None) -> Array:
         """Each arm's probability `[K]` of being the best of those `available`."""
         if self.has_independent_arms():
-            return self.marginals(context).best_probs(available=available)  # type: ignore[attr-defined]
+            exact = self.marginals(context).best_probs(available=available)
+            if exact is not None:
+                return exact
         return self.joint(key, context).among(available).wins().sum(axis=1)
 
     def diagnostics(self) -> dict[str, Array]:

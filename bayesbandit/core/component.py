@@ -6,7 +6,7 @@ Methods that take a `key` are traced by JAX; the others run once, in Python.
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,13 +15,52 @@ from jax import Array
 
 from bayesbandit.data import checks
 
+Leaf: TypeAlias = Any
+"""An array that is NumPy's in some calls and JAX's in others, which no static type covers."""
+
+UNPREPARED: Any = None
+"""The value of a field until `prepare` or `reset` fills it."""
+
+
+class Cost(NamedTuple):
+    """What a component asks of the code that runs it. It sizes blocks and chooses precision.
+
+    Attributes
+    ----------
+    work
+        About how many numbers it handles for each arm in a round.
+    width
+        About how many numbers one row's update involves.
+    draws
+        How many draws it holds in place of a distribution.
+    stored
+        How many numbers a replicate keeps in buffers.
+    is_iterative
+        Whether an update can take a long time, which depends on the data. Replicates then run one
+        at a time, so that none waits for another.
+    needs_float64
+        Whether float32 would give other answers.
+    needs_probs
+        Whether `update` may read `rows.probs`. If not, an experiment saves building them.
+    """
+
+    work: int = 1
+    width: int = 1
+    draws: int = 0
+    stored: int = 0
+    is_iterative: bool = False
+    needs_float64: bool = False
+    needs_probs: bool = False
+
+
+def total_cost(*components: "Component") -> Cost:
+    """The cost of some components and all their parts. Buffers add up, and the rest do not."""
+    costs = [part.cost() for component in components for part in component.parts()]
+    return Cost(*map(max, zip(*costs, strict=True)))._replace(stored=sum(c.stored for c in costs))
+
 
 class Component(eqx.Module):
     """A frozen dataclass that is a pytree."""
-
-    needs_float64: ClassVar[bool] = False
-    work: ClassVar[int] = 1
-    """About how many numbers it handles for each arm in a round. This sizes blocks."""
 
     if not TYPE_CHECKING:
         # Equinox wraps a method as a pytree at each use, which took a third of a small call.
@@ -40,6 +79,10 @@ class Component(eqx.Module):
                 )
             object.__setattr__(result, name, value)
         return result
+
+    def cost(self) -> Cost:
+        """What it asks for itself, apart from the components nested in it."""
+        return Cost()
 
     def parts(self) -> Iterator["Component"]:
         """This component, and all those nested in it."""

@@ -1,6 +1,6 @@
 """The interface of environments."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
 from jax import Array
@@ -8,6 +8,7 @@ from jax import Array
 from bayesbandit.core.component import Component
 from bayesbandit.core.problem import Problem
 from bayesbandit.core.records import Context, Decision, Rows
+from bayesbandit.data import checks
 
 
 class Environment(Component):
@@ -15,11 +16,6 @@ class Environment(Component):
 
     measure: ClassVar[str] = "regret"
     """The metric by which policies are compared. Lower is better."""
-
-    @property
-    def stored(self) -> int:
-        """How many numbers a replicate keeps in buffers. This sizes blocks."""
-        return 0
 
     @abstractmethod
     def problem(self) -> Problem:
@@ -70,3 +66,20 @@ class Environment(Component):
     def lai_robbins(self) -> float | None:
         """The constant C in the asymptotic lower bound C ln t on regret, where it is known."""
         return None
+
+
+class Simulable(ABC):
+    """Something that can serve as an environment, as a model can."""
+
+    @abstractmethod
+    def environment(self) -> Environment:
+        """The environment that it stands for."""
+
+
+def as_environment(world: Environment | Simulable) -> Environment:
+    if not isinstance(world, Environment | Simulable):
+        raise TypeError(
+            "environment must be a Model or an environment such as envs.Bernoulli([0.1, 0.2]), but "
+            f"it is {checks.brief(world)}."
+        )
+    return world if isinstance(world, Environment) else world.environment()

@@ -5,7 +5,16 @@ import math
 
 from bayesbandit.core.space import Space
 from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Feature, Schema
 from bayesbandit.data.support import Support
+
+
+class UnsuitedRewards(ValueError):
+    """A policy cannot take all of a problem's rewards. It can take those that are `allowed`."""
+
+    def __init__(self, message: str, allowed: Support | dict[str, Support]) -> None:
+        super().__init__(message)
+        self.allowed = allowed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +51,8 @@ class Problem:
         The number of rounds between updates, and whether rewards may miss the next update.
     revalued
         Whether an arm is worth something other than its mean reward.
+    x_features
+        The features' names and types, where they are not all plain numbers.
     """
 
     labels: Labels
@@ -58,11 +69,32 @@ class Problem:
     batch: int = 1
     delayed: bool = False
     revalued: bool = False
+    x_features: tuple[Feature, ...] = ()
 
     @property
     def arms(self) -> int:
         """The number of arms."""
         return len(self.labels)
+
+    @property
+    def schema(self) -> Schema | None:
+        """All that is known of the features, or None if there are none."""
+        if self.x_shape is None:
+            return None
+        features = self.x_features or tuple(map(Feature, self.x_names or ()))
+        return Schema(tuple(self.x_shape), features, self.x_per_arm)
+
+    def with_schema(self, schema: Schema | None) -> "Problem":
+        """This problem with those features, or with none."""
+        if schema is None:
+            return dataclasses.replace(self, x_shape=None, x_names=None, x_features=())
+        return dataclasses.replace(
+            self,
+            x_shape=schema.shape,
+            x_per_arm=bool(schema.per_arm),
+            x_names=schema.headings,
+            x_features=schema.features,
+        )
 
     def require_one_reward(self, who: str) -> Support:
         """The rewards' support, or an error if a reward has several parts."""
@@ -81,16 +113,18 @@ class Problem:
     def require_rewards(self, allowed: Support, who: str, fix: str) -> None:
         """Raise unless every possible reward is `allowed`."""
         if not allowed.covers(self.require_one_reward(who)):
-            raise ValueError(
+            raise UnsuitedRewards(
                 f"{who} needs rewards that are {allowed}, but the environment's can be "
-                f"{self.rewards}. {fix}"
+                f"{self.rewards}. {fix}",
+                allowed,
             )
 
     def require_sites(self, allowed: dict[str, Support], who: str) -> None:
         """Raise unless rewards have these parts, and each is `allowed`."""
         given = self.rewards if isinstance(self.rewards, dict) else {}
         if given.keys() != allowed.keys() or not all(allowed[n].covers(given[n]) for n in given):
-            raise ValueError(
+            raise UnsuitedRewards(
                 f"{who} observes the sites {list(allowed)}, which the environment does not give. "
-                "Simulate from a model with the same sites."
+                "Simulate from a model with the same sites.",
+                allowed,
             )

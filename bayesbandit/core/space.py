@@ -35,6 +35,11 @@ class Space(Component):
         """Its own names for the arms, if it has any."""
         return None
 
+    @property
+    def is_single(self) -> bool:
+        """Whether an action is any one arm, so that it has propensities."""
+        return self.slots == 1 and self.ordinal
+
     def flattened(self, values: np.ndarray, axes: Any = None) -> np.ndarray:
         """Values by arm `[..., K]`, from any other layout that is natural to this space.
 

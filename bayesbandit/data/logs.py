@@ -1,6 +1,5 @@
 """Read and check a log."""
 
-import math
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayesbandit.data import checks, labelling, propensities, tables
+from bayesbandit.data import checks, features, labelling, propensities, tables
+from bayesbandit.data.features import Wanted
 from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Schema
 from bayesbandit.data.support import Support
 
 _COLUMNS = {
@@ -67,15 +68,16 @@ class Log(NamedTuple):
         """Which arms' pulls contradict their probabilities."""
         return propensities.mismatched(self.arm, len(self.labels), self.propensity, self.probs)
 
-    def features(self, columns: str | Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
-        """The named context columns as numbers `[N, d]`, with a column for each value of text."""
-        encoded: dict[str, np.ndarray] = {}
-        for name in [columns] if isinstance(columns, str) else columns:
-            encoded |= tables.encoded(
-                name, str(name), _column(self.table, name, "context"), self.kept
-            )
-        checks.memory("The contexts", 24.0 * len(encoded) * self.arm.size, "Use fewer columns.")
-        return np.stack([*encoded.values()], axis=1, dtype=float), tuple(encoded)
+    def features(self, columns: str | Sequence[str], wanted: Wanted) -> tuple[np.ndarray, Schema]:
+        """The named context columns as numbers `[N, d]`, with indicators for text."""
+        names = [columns] if isinstance(columns, str) else list(columns)
+        table = tables.respelled(self.table, names)
+        given = {name: _column(table, name, "context") for name in names}
+        levels = {name: found for name, found in wanted.levels.items() if name in given}
+        x, schema = features.read(given, None, Wanted((), levels), "log", self.kept)
+        encoded = schema.with_indicators()._replace(per_arm=False)
+        checks.memory("The contexts", 24.0 * encoded.shape[0] * self.arm.size, "Use fewer columns.")
+        return schema.indicators(x), encoded
 
 
 def read(
@@ -154,24 +156,42 @@ def read(
     return Log(labels, arm, reward, propensity, probs, batch, bool(context_free), table, kept)
 
 
-def marked(log: pd.DataFrame, context_free: bool) -> pd.DataFrame:
-    """Say whether a log is context-free: in a column, which survives saving, and in its `attrs`,
-    which survive a choice of columns.
+def write(
+    arm: Any,
+    rewards: Mapping[str, np.ndarray],
+    propensity: np.ndarray,
+    probs: Mapping[Any, np.ndarray],
+    *,
+    before: Mapping[str, Any],
+    after: Mapping[str, Any],
+    features: Mapping[str, Any],
+    context_free: bool,
+) -> pd.DataFrame:
+    """The log that `read` takes. `probs` are by arm, and `before` and `after` are bookkeeping.
+
+    Whether it is context-free is in a column, which survives saving, and in its `attrs`, which
+    survive a choice of columns.
     """
+    columns = {
+        **before,
+        "arm": arm,
+        **(rewards if len(rewards) > 1 else {"reward": next(iter(rewards.values()))}),
+    }
+    columns |= {"propensity": propensity} | {
+        f"{_COLUMNS['probs']}{label}": p for label, p in probs.items()
+    }
+    log = with_features({**columns, **after}, features)
     log[_VOUCHED], log.attrs[_VOUCHED] = np.int8(context_free), context_free
     return log
 
 
-def with_features(columns: dict[str, Any], x: Any, names: tables.Names) -> pd.DataFrame:
-    """A log of these columns and any features `[N, ...]`, renamed where they would be misread."""
-    if x is not None:
-        features = x.reshape(len(x), math.prod(x.shape[1:])).T.astype(float)
-        given = names or [f"x{i}" for i in range(len(features))]
-        taken = {*columns, *_BOOKKEEPING, *_COLUMNS}
-        for name, values in zip(given, features, strict=True):
-            while name in taken or name.startswith(_COLUMNS["probs"]):
-                name = f"x_{name}"
-            columns, taken = columns | {name: values}, taken | {name}
+def with_features(columns: dict[str, Any], features: Mapping[str, Any]) -> pd.DataFrame:
+    """A table of these columns and features, renamed where a log's reader would misread them."""
+    taken = {*columns, *_BOOKKEEPING, *_COLUMNS}
+    for name, values in features.items():
+        while name in taken or name.startswith(_COLUMNS["probs"]):
+            name = f"x_{name}"
+        columns, taken = columns | {name: values}, taken | {name}
     return pd.DataFrame(columns)
 
 

@@ -2,8 +2,10 @@
 
 import unicodedata
 from collections.abc import Container, Iterable, Mapping
+from numbers import Number
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 
@@ -11,11 +13,21 @@ from bayesbandit.data import checks
 from bayesbandit.data.labelling import Labels
 from bayesbandit.data.support import Support
 
-Names = tuple[str, ...] | None
-
 _INDEXED = (pd.Series, pd.DataFrame)
 _PLAIN = (float, int, bool, np.float64, np.int64, np.bool_)
+_SCALARS = (int, float, str, np.generic, type(None), type(pd.NA), Number)
 LARGEST = 1e100  # sums of squares stay finite
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, _SCALARS) or getattr(value, "ndim", None) == 0
+
+
+def repeated(value: Any, size: int) -> Any:
+    """One value for each of `size` rows, if it is a single one."""
+    if not is_scalar(value):
+        return value
+    return [value] * size if size == 1 or isinstance(value, str) else np.full(size, value)
 
 
 def vector(name: str, values: Any) -> np.ndarray | pd.Series:
@@ -71,7 +83,7 @@ def _advice(value: Any, are_all_bad: bool) -> str:
     if isinstance(value, str) and "," in value:
         return "Read the file with decimal=',' or thousands=',', or correct such rows."
     if isinstance(value, str) and are_all_bad:
-        return "If these are categories, encode them as numbers, as pd.get_dummies does."
+        return "Give this column as numbers."
     return "Correct such rows."
 
 
@@ -105,25 +117,6 @@ def arm_indices(values: Any, labels: Labels, positions: bool = True) -> np.ndarr
             f"{checks.suggestion(value, labels)}"
         )
     return indices
-
-
-def features(name: str, values: Any, names: Names = None) -> tuple[np.ndarray, Names]:
-    """Features `[N, ...]` and their names. Named columns are put in the order of `names`."""
-    if not (hasattr(values, "columns") or isinstance(values, Mapping)):
-        if isinstance(values, pd.Series):
-            return numbers(name, values), None
-        return checks.array(name, values), None
-    by_name = {str(key): key for key in (values if isinstance(values, Mapping) else values.columns)}
-    if len(by_name) < len(getattr(values, "columns", values)) or not by_name:
-        raise ValueError(f"{name} must have one or more columns, with distinct names.")
-    for key in set(by_name).symmetric_difference(names or by_name):
-        raise ValueError(
-            f"{name} must have the columns {list(names or ())}, but it differs in {key!r}."
-        )
-    names = names or tuple(by_name)
-    columns = [numbers(f"{name}[{key!r}]", values[by_name[key]]) for key in names]
-    check_lengths({f"{name}[{key!r}]": c for key, c in zip(names, columns, strict=True)})
-    return np.stack(columns, axis=1), names
 
 
 def check_lengths(columns: Mapping[str, Any]) -> None:
@@ -190,11 +183,28 @@ def respelled(table: pd.DataFrame, wanted: Iterable[str]) -> pd.DataFrame:
     )
 
 
+def as_pandas(table: Any) -> Any:
+    """A Polars or Arrow table as a DataFrame, with its categories. Anything else stays as it is."""
+    if not hasattr(table, "columns") or isinstance(table, pd.DataFrame):
+        return table
+    columns = nw.from_native(table, eager_only=True).iter_columns()
+    return pd.DataFrame({column.name: _as_pandas(column) for column in columns})
+
+
+def _as_pandas(column: nw.Series[Any]) -> Any:
+    if column.dtype == nw.Enum or (
+        column.dtype == nw.Categorical and column.implementation.is_pyarrow()
+    ):
+        return pd.Categorical(column.to_list(), column.cat.get_categories().to_list())
+    if column.dtype == nw.Categorical:  # Polars gives these no order of their own
+        return pd.Categorical(column.to_list())
+    values = column.to_numpy()
+    return list(values) if values.ndim > 1 else values
+
+
 def frame(table: Any) -> pd.DataFrame:
-    """A pandas or Polars table, or a dict of columns, as a DataFrame indexed by position."""
-    if hasattr(table, "columns") and not isinstance(table, pd.DataFrame):
-        table = {name: np.asarray(table[name]) for name in table.columns}
-    result = pd.DataFrame(table).reset_index(drop=True)
+    """Any table, or a dict of columns, as a DataFrame indexed by position."""
+    result = pd.DataFrame(as_pandas(table)).reset_index(drop=True)
     if result.columns.has_duplicates:
         raise ValueError(
             f"Column {result.columns[result.columns.duplicated()][0]!r} appears twice. Rename one."
@@ -202,18 +212,11 @@ def frame(table: Any) -> pd.DataFrame:
     return result
 
 
-def encoded(where: str, name: str, values: pd.Series, kept: np.ndarray) -> dict[str, np.ndarray]:
-    """A column's `kept` rows as features: itself if numbers, or else one for each category."""
-    if not isinstance(values.dtype, pd.CategoricalDtype):
-        # Text that is mostly digits is numbers in a form that pandas did not read, not categories.
-        is_text = values.dtype.kind in "OUST"
-        if (
-            not is_text
-            or values[kept].astype(str).str.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?").mean() > 0.5
-        ):
-            return {name: numbers(where, values, where=kept)[kept]}
-    codes, found = categories(where, values, kept)
-    return {f"{name}={category}": codes == code for code, category in enumerate(found)}
+def missing_label(name: str, row: int) -> ValueError:
+    return ValueError(
+        f"{name} is missing in row {row}. Fill it in. If it is a label such as 'NA' or 'None', "
+        "read the file with keep_default_na=False, na_values=['']."
+    )
 
 
 def categories(
@@ -222,10 +225,7 @@ def categories(
     """The code of each `kept` row, and the sorted values that the codes stand for."""
     missing = values.isna().to_numpy() & kept
     if missing.any():
-        raise ValueError(
-            f"{name} is missing in row {missing.argmax()}. Fill it in. If it is a label such as "
-            "'NA' or 'None', read the file with keep_default_na=False, na_values=['']."
-        )
+        raise missing_label(name, int(missing.argmax()))
     codes, found = pd.factorize(values[kept].infer_objects().convert_dtypes(), sort=True)
     if len(found) > most:
         raise ValueError(

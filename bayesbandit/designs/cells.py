@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from bayesbandit.backend import lanes
+from bayesbandit.core.component import Leaf
 from bayesbandit.estimators import total
 
 _STRETCH = 256
@@ -62,9 +63,9 @@ def pair_weight(first: Array, second: Array) -> Array:
 class Totals(NamedTuple):
     """The number of rewards, their mean, and the sum of their squared distances from it."""
 
-    count: Any
-    mean: Any
-    squares: Any
+    count: Leaf
+    mean: Leaf
+    squares: Leaf
 
     @classmethod
     def empty(cls, arms: int) -> "Totals":
@@ -103,12 +104,12 @@ class Cells(NamedTuple):
         Stand-ins for them that were fixed before the visitor was seen, for weights to rest on.
     """
 
-    size: Any
-    extremes: Any
+    size: Leaf
+    extremes: Leaf
     seen: Totals
-    pending: Any
-    probs: Any
-    steady: Any
+    pending: Leaf
+    probs: Leaf
+    steady: Leaf
 
     def total(self, function: Callable[["Cells"], Any]) -> Any:
         """The sum of `function` over the pieces, each of which it gets without the first axis."""
@@ -133,11 +134,11 @@ class Earlier(NamedTuple):
         Their number, pending ones included.
     """
 
-    level: Any
-    offsets: Any
+    level: Leaf
+    offsets: Leaf
     closed: Totals
     open: Totals
-    rows: Any
+    rows: Leaf
 
     @classmethod
     def empty(cls, arms: int) -> "Earlier":

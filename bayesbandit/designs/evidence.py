@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from bayesbandit.core import Component
+from bayesbandit.core.component import Leaf
 from bayesbandit.designs import anytime
 from bayesbandit.designs.cells import Basis, Cells, Earlier, Totals, chosen, pair_weight, quotient
 from bayesbandit.estimators import total
@@ -41,14 +42,14 @@ class Sums(NamedTuple):
         and if every reward were 1 from its baseline; and of w where either arm had no chance.
     """
 
-    weight: Any
-    gain: Any
-    squares: Any
-    own: Any
-    risk: Any = None
-    shuffled: Any = None
-    units: Any = None
-    hidden: Any = None
+    weight: Leaf
+    gain: Leaf
+    squares: Leaf
+    own: Leaf
+    risk: Leaf = None
+    shuffled: Leaf = None
+    units: Leaf = None
+    hidden: Leaf = None
 
 
 class Evidence(Component):
@@ -70,15 +71,15 @@ class Evidence(Component):
         The expected number of rows whose arm differs from that of another row of their piece.
     """
 
-    focus: Any
-    low: Any
-    width: Any
-    scale: Any
+    focus: Leaf
+    low: float
+    width: float
+    scale: float
     earlier: Earlier
     closed: Sums
     open: Sums
-    extremes: Any
-    overlap: Any
+    extremes: Leaf
+    overlap: Leaf
     basis: Basis = eqx.field(static=True)
     bounded: bool = eqx.field(static=True)
 

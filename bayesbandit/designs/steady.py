@@ -3,10 +3,11 @@
 A weight that knew the visitor would change what is estimated, so these use earlier rows only.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from bayesbandit.core.component import Leaf
 from bayesbandit.data.propensities import ABSENT_AFTER
 from bayesbandit.designs.walking import Chances
 
@@ -17,8 +18,8 @@ class Inverses(NamedTuple):
     """Sums `[K]` of 1 / p and 1 / p^2 over some `rows`, in which row t weighs t^3."""
 
     rows: int = 0
-    first: Any = 0.0
-    second: Any = 0.0
+    first: Leaf = 0.0
+    second: Leaf = 0.0
 
     @property
     def steady(self) -> np.ndarray:

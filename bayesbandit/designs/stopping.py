@@ -8,7 +8,7 @@ from typing import Any, Self
 import equinox as eqx
 import numpy as np
 
-from bayesbandit.core import Component, Support
+from bayesbandit.core import Component, Problem, Support
 from bayesbandit.data import checks, labelling, logs
 from bayesbandit.data.labelling import Labels
 from bayesbandit.designs import comparing, verdict, walking
@@ -103,6 +103,20 @@ class StopRule(Component):
                 2,
             )
         return None if arm < 0 else rows.labels[arm]
+
+    def for_problem(self, problem: Problem, instead: str) -> Self:
+        """This rule with the bounds of a problem's rewards, or an error if it cannot judge them.
+
+        `instead` says what else the caller can do.
+        """
+        if isinstance(problem.rewards, dict):
+            raise ValueError(f"A StopRule needs rewards with one part. {instead}")
+        if problem.revalued:
+            raise ValueError(
+                "A StopRule compares mean rewards, but this model values arms by its "
+                f"'expected_reward' site. {instead}"
+            )
+        return self.for_rewards(problem.rewards)
 
     def for_rewards(self, support: Support) -> Self:
         """This rule, with the bounds of `support` if it has none and no scale of its own."""

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from bayesbandit.backend import lanes
 from bayesbandit.core import Component
+from bayesbandit.core.component import Leaf
 from bayesbandit.designs.cells import pair_weight, quotient
 from bayesbandit.designs.evidence import Evidence, Sums
 
@@ -44,8 +45,8 @@ def depths(joined: np.ndarray, miss: float, active: np.ndarray) -> np.ndarray:
 class Verdict(NamedTuple):
     """The arm that is named, or -1; and whether that rests on the arms' rates being constant."""
 
-    arm: Any
-    assumes_constant: Any
+    arm: Leaf
+    assumes_constant: Leaf
 
 
 class Question(Component):
@@ -62,17 +63,17 @@ class Question(Component):
         would have in one batch. None if they always meet.
     """
 
-    margin: Any
-    miss: Any
-    control: Any
-    depths: Any
-    active: Any
+    margin: float
+    miss: float
+    control: Leaf
+    depths: Leaf
+    active: Leaf
     least_overlap: float | None = eqx.field(static=True)
 
     def pair_depths(self, focus: Array) -> Array:
         return jnp.maximum(self.depths[focus, None], self.depths)
 
-    def verdict(self, evidence: Evidence, pending: Any = 0.0, surcharge: Any = 0.0) -> Verdict:
+    def review(self, evidence: Evidence, pending: Any = 0.0, surcharge: Any = 0.0) -> Verdict:
         """`pending[K]` counts the rewards that have not come. `surcharge[C]` adds to the depths."""
         if self.least_overlap == np.inf:
             return Verdict(self._by_means(evidence, pending), jnp.asarray(True))
@@ -94,7 +95,7 @@ class Question(Component):
 
         def decides(log_visitors: Array) -> Array:
             later = evidence.projected(jnp.exp(log_visitors), shares)
-            return self.verdict(later, pending).arm >= 0
+            return self.review(later, pending).arm >= 0
 
         def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (ends[0] + ends[1]) / 2
@@ -172,7 +173,7 @@ def _sketched(question: Question, evidence: Evidence, leader: Array) -> tuple[Ev
 
 
 def judged(question: Question, evidence: Evidence, pending: np.ndarray) -> Verdict:
-    arm, assumes_constant = in_float64(Question.verdict, question, evidence, pending)
+    arm, assumes_constant = in_float64(Question.review, question, evidence, pending)
     return Verdict(int(arm), bool(assumes_constant))
 
 

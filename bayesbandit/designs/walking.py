@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from bayesbandit.backend import lanes
+from bayesbandit.core.component import Leaf
 from bayesbandit.designs.cells import Basis, Cells, Totals, stretch_of
 
 
@@ -48,8 +49,8 @@ class Pulls(NamedTuple):
     reward: np.ndarray
     group: np.ndarray
     chances: Chances | None = None
-    count: Any = None
-    variance: Any = None
+    count: Leaf = None
+    variance: np.ndarray | None = None
 
 
 def walk(running: Running, pulls: Pulls, position: int = 0) -> Running:

@@ -11,8 +11,11 @@ from jax import Array, lax
 
 from bayesbandit.backend import threefry
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Support
+from bayesbandit.core.component import UNPREPARED
 from bayesbandit.data import checks, tables
+from bayesbandit.data.features import read
 from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Schema
 from bayesbandit.spaces import TopK
 
 _FEISTEL_ROUNDS = 6
@@ -35,12 +38,12 @@ class Classification(Environment):
         Add a feature that is always 1.
     """
 
-    table: Any = eqx.field(repr=False)
-    answers: Any = eqx.field(repr=False)
-    order_key: Any = eqx.field(repr=False)
+    table: np.ndarray = eqx.field(repr=False)
+    answers: np.ndarray = eqx.field(repr=False)
+    order_key: Array = eqx.field(repr=False)
     arms: int = eqx.field(static=True)
     labels: Labels = eqx.field(static=True)
-    names: tuple[str, ...] = eqx.field(static=True, repr=False)
+    schema: Schema | None = eqx.field(static=True, repr=False)
 
     def __init__(self, features: Any, classes: Any, *, intercept: bool = True) -> None:
         tables.check_order({"features": features, "classes": classes})
@@ -59,15 +62,14 @@ class Classification(Environment):
         kept = (frame.notna().any(axis=1) | classes.notna()).to_numpy()
         answers, labels = tables.categories("classes", classes, kept)
         checks.count("the number of classes", len(labels), least=2)
-        columns = {"intercept": np.ones(kept.sum())} if intercept else {}
-        for name in frame:
-            columns |= tables.encoded(f"features[{name!r}]", str(name), frame[name], kept)
+        columns = ({"intercept": np.ones(len(frame))} if intercept else {}) | dict(frame.items())
         checks.count("the number of features", len(columns))
-        checks.memory(
-            "The table", 24.0 * len(columns) * kept.sum(), "Use fewer rows or categories."
-        )
-        self.table, self.names = np.stack([*columns.values()], axis=1, dtype=float), tuple(columns)
-        self.answers, self.order_key = answers.astype(np.int32), None
+        x, schema = read(columns, name="features", kept=kept)
+        self.schema = schema.with_indicators()._replace(per_arm=False)
+        size = 24.0 * self.schema.shape[0] * len(x)
+        checks.memory("The table", size, "Use fewer rows or categories.")
+        self.table = schema.indicators(x)
+        self.answers, self.order_key = answers.astype(np.int32), UNPREPARED
         self.labels, self.arms = labels, len(labels)
 
     def problem(self) -> Problem:
@@ -76,13 +78,10 @@ class Classification(Environment):
             TopK(1).prepare(self.arms),
             Support(0, 1, integer=True),
             signal_to_noise=float(np.abs(self.table).max()),
-            x_shape=self.table.shape[1:],
-            x_per_arm=False,
-            x_names=self.names,
-        )
+        ).with_schema(self.schema)
 
     def prepare(self, replicates: int, rounds: int) -> Self:
-        return self.replace(labels=(), names=())
+        return self.replace(labels=(), schema=None)
 
     def reset(self, key: Array, replicate: Array) -> Self:
         return self.replace(order_key=jax.random.key_data(key))

@@ -10,7 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from bayesbandit import random
-from bayesbandit.core import Context, Decision, Environment, Problem, Rows
+from bayesbandit.core import (
+    Context,
+    Cost,
+    Decision,
+    Environment,
+    Problem,
+    Rows,
+    Simulable,
+    as_environment,
+)
 from bayesbandit.data import checks
 
 _LONGEST_DELAY = 1_000_000
@@ -36,26 +45,19 @@ class Delayed(Environment):
     random: bool = eqx.field(static=True)
     row_size: int = eqx.field(static=True, default=0, repr=False)
 
-    def __init__(self, environment: Any, delay: int, *, random: bool = False) -> None:
-        world = (
-            environment.environment()
-            if callable(getattr(environment, "fit", None))
-            else environment
-        )
-        if not isinstance(world, Environment):
-            raise TypeError(
-                f"environment must be a Model or an environment, but it is {checks.brief(world)}."
-            )
+    def __init__(
+        self, environment: Environment | Simulable, delay: int, *, random: bool = False
+    ) -> None:
+        world = as_environment(environment)
         self.delay = checks.count("delay", delay, least=0, most=_LONGEST_DELAY)
         self.environment, self.random, self.waiting = world, bool(random), None
+
+    def cost(self) -> Cost:
+        return Cost(stored=self.row_size * self.delay)
 
     @property
     def measure(self) -> str:  # type: ignore[override]
         return self.environment.measure
-
-    @property
-    def stored(self) -> int:
-        return self.environment.stored + self.row_size * self.delay
 
     def problem(self) -> Problem:
         problem = self.environment.problem()

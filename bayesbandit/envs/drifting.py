@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.data import checks
 from bayesbandit.envs.stationary import Bernoulli, Stationary, best_means
 
@@ -38,11 +39,11 @@ class Drifting(Environment):
     """
 
     environment: Stationary
-    rounds: Any
-    stages: Any
+    rounds: np.ndarray
+    stages: np.ndarray
     """The means `[stages, K]` from each of `rounds` after the first."""
-    base: Any
-    every: Any
+    base: np.ndarray
+    every: Leaf
     gradual: bool = eqx.field(static=True)
     description: Problem | None = eqx.field(static=True, repr=False)
 
@@ -63,7 +64,7 @@ class Drifting(Environment):
         if (to is None) == (base is None) or (base is None) != (every is None):
             raise TypeError("Give either to={round: means}, or both base=[...] and every=rounds.")
         self.environment, self.gradual = environment, bool(gradual)
-        self.rounds = self.stages = self.base = self.every = None
+        self.rounds = self.stages = self.base = self.every = UNPREPARED
         if to is None:
             self.base = _checked_path(base, environment)
             self.every = np.int32(checks.count("every", every, most=_LAST_ROUND))

@@ -8,6 +8,7 @@ from jax import Array
 
 from bayesbandit import random
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.data import checks
 from bayesbandit.solvers.saddle import game_strategies
 from bayesbandit.spaces import Minimax
@@ -33,9 +34,9 @@ class MatrixGame(Environment):
         best. With this, it is a copy of the policy, which must be wrapped as `SelfPlay(policy)`.
     """
 
-    payoffs: Any
+    payoffs: Leaf
     sd: float
-    value: Any
+    value: Array
     space: Minimax
     self_play: bool = eqx.field(static=True)
 
@@ -46,7 +47,7 @@ class MatrixGame(Environment):
         shape = self.payoffs.shape[-2:]
         rows, columns = (checks.count("each side of payoffs", n, most=_MOST_MOVES) for n in shape)
         self.space = Minimax(rows, columns, "both" if self_play else "row").prepare(rows * columns)
-        self.self_play, self.value = bool(self_play), None
+        self.self_play, self.value = bool(self_play), UNPREPARED
 
     def problem(self) -> Problem:
         return Problem(tuple(range(self.space.arms)), self.space)

@@ -12,6 +12,7 @@ from jax import Array
 from bayesbandit import random
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space, Support
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.data import checks, labelling
 from bayesbandit.data.labelling import Labels
 from bayesbandit.envs.contexts import Contexts
@@ -33,8 +34,8 @@ class Generative(Environment):
     latents: Latents
     space: Space
     contexts: Contexts | None
-    means: Any
-    best: Any
+    means: Leaf
+    best: Array
     description: Problem | None = eqx.field(static=True)
     as_first_read: Callable[[], Environment] | None = eqx.field(static=True, repr=False)
     """Makes the world that the same line meant in 0.1.0, to resume that release's studies."""
@@ -57,17 +58,15 @@ class Generative(Environment):
                 f"{self.program.source.name}, so its latents cannot be drawn. Give them all: "
                 "model.environment(truth={...})."
             )
-        self.space, self.means, self.best = prepared_space(space, labels), None, None
+        self.space, self.means, self.best = prepared_space(space, labels), UNPREPARED, UNPREPARED
         ratio = self._signal_to_noise(list(supports.values()))
         self.description = Problem(
             labels,
             self.space,
             self.program.from_sites(supports),
             ratio,
-            self.program.x_shape if contexts is None else contexts.shape,
-            contexts is None or contexts.per_arm,
             revalued=self.program.overrides_mean,
-        )
+        ).with_schema(None if contexts is None else contexts.schema)
 
     def _repr_fields(self) -> dict[str, str]:
         given = {"truth": str([*self.latents])} if self.latents else {}
@@ -92,7 +91,7 @@ class Generative(Environment):
         return self.replace(latents=latents, means=means, best=best_means(means, self.space))
 
     def features(self, key: Array, round: Array) -> Array | None:
-        return None if self.contexts is None else self.contexts.draw(key)
+        return None if self.contexts is None else self.contexts.draw(key, round)
 
     def expected_rewards(self) -> Array | None:
         return self.means
@@ -142,7 +141,7 @@ def _instance(program: Program, truth: Latents, key: Array, replicate: Array) ->
 @lanes.jit
 def _misdrawn(program: Program, truth: Latents, contexts: Contexts | None) -> Array:
     latent_key, x_key, reward_key = random.split(threefry.seed_key(0), 3)
-    x = None if contexts is None else contexts.draw(x_key)
+    x = None if contexts is None else contexts.draw(x_key, jnp.int32(0))
     return misdrawn_sites(
         program, reward_key, _instance(program, truth, latent_key, jnp.int32(0)), x
     )
@@ -154,7 +153,7 @@ def _extremes(program: Program, truth: Latents, contexts: Contexts | None) -> tu
 
     def of_instance(replicate: Array) -> tuple[Array, Array]:
         latent_key, x_key = random.split(jax.random.fold_in(threefry.seed_key(0), replicate))
-        x = None if contexts is None else contexts.draw(x_key)
+        x = None if contexts is None else contexts.draw(x_key, replicate)
         ratio = program.signal_to_noise(_instance(program, truth, latent_key, replicate), x)
         return ratio, jnp.zeros(()) if x is None else jnp.abs(x).max()
 

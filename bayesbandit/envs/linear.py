@@ -8,6 +8,7 @@ from jax import Array
 
 from bayesbandit import random
 from bayesbandit.core import Context, Decision, Environment, Problem, Rows, Space
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks, labelling
 from bayesbandit.data.labelling import Labels
 from bayesbandit.envs.stationary import best_means, prepared_space, regret_metrics
@@ -32,7 +33,7 @@ class Linear(Environment):
 
     sd: float
     space: Space
-    weights: Any = eqx.field(repr=False)
+    weights: Leaf = eqx.field(repr=False)
     dim: int = eqx.field(static=True)
     labels: Labels = eqx.field(static=True)
 

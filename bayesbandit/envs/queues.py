@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from bayesbandit import random
-from bayesbandit.core import EMPTY, Context, Decision, Environment, Problem, Rows, Support
+from bayesbandit.core import EMPTY, Context, Cost, Decision, Environment, Problem, Rows, Support
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks
 from bayesbandit.solvers.scheduling import spare_service
 from bayesbandit.spaces import Seats
@@ -42,14 +43,14 @@ class Queues(Environment):
     (1.25, 0.078125)
     """
 
-    arrivals: Any
-    service: Any
-    length: Any = eqx.field(repr=False)
-    oldest: Any = eqx.field(repr=False)
+    arrivals: Leaf
+    service: Leaf
+    length: Leaf = eqx.field(repr=False)
+    oldest: Leaf = eqx.field(repr=False)
     """The round in which each queue's oldest packet arrived."""
-    stamps: Any = eqx.field(repr=False)
+    stamps: Leaf = eqx.field(repr=False)
     """Bit t of `[words, N]` says that the packet of round t outlasted that round."""
-    latest: Any = eqx.field(repr=False)
+    latest: Leaf = eqx.field(repr=False)
     """The words of `stamps` that are being filled."""
     words: int = eqx.field(static=True, repr=False)
     measure: ClassVar[str] = "backlog"
@@ -65,6 +66,9 @@ class Queues(Environment):
         self.length = self.oldest = np.zeros(self.arrivals.size, np.int32)
         self.latest, self.stamps, self.words = np.zeros(self.arrivals.size, np.uint32), None, 0
 
+    def cost(self) -> Cost:
+        return Cost(stored=self.words * self.arrivals.size)
+
     @property
     def slack(self) -> float:
         """The largest factor on the arrivals that the servers can match. Stability needs over 1."""
@@ -74,10 +78,6 @@ class Queues(Environment):
     def margin(self) -> float:
         """The most service, beyond its arrivals, that every queue can have at once."""
         return float(spare_service(self.arrivals, self.service)[1])
-
-    @property
-    def stored(self) -> int:
-        return self.words * self.arrivals.size
 
     def problem(self) -> Problem:
         queues, servers = self.arrivals.size, self.service.size

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from bayesbandit import planning, random
 from bayesbandit.backend import threefry
 from bayesbandit.core import EMPTY, Context, Decision, Environment, Problem, Rows, Space, Support
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.data import checks, labelling
 from bayesbandit.data.labelling import Labels
 from bayesbandit.spaces import TopK
@@ -19,7 +20,7 @@ from bayesbandit.spaces import TopK
 
 def best_means(means: Array, space: Space) -> Array:
     """The expected rewards `[M]` of the best action's arms."""
-    if space.slots == 1 and space.ordinal:
+    if space.is_single:
         return means.max(keepdims=True)
     return _earned(means, space.best(threefry.seed_key(0), means))
 
@@ -63,9 +64,9 @@ def checked_space(space: Space | None) -> Space:
 class Stationary(Environment):
     """What `Bernoulli` and `Gaussian` have in common."""
 
-    means: Any
+    means: Leaf
     space: Space
-    best: Any
+    best: Array
     labels: Labels = eqx.field(static=True)
     limits: ClassVar[dict[str, float]] = {}
 
@@ -75,7 +76,7 @@ class Stationary(Environment):
 
     def _set_means(self, means: Any, arms: Any, space: Space | None) -> None:
         self.means, self.labels = self._read(means, arms, checked_space(space))
-        self.space, self.best = prepared_space(space, self.labels), None
+        self.space, self.best = prepared_space(space, self.labels), UNPREPARED
 
     def _read(self, means: Any, arms: Any, space: Space) -> tuple[np.ndarray, Labels]:
         if arms is None and (named := labelling.by_label(means)) is not None:
@@ -115,10 +116,6 @@ class Stationary(Environment):
         means = _of_replicate(self.means, replicate)
         return self.replace(means=means, best=best_means(means, self.space))
 
-    @property
-    def _is_plain(self) -> bool:
-        return self.space.slots == 1 and self.space.ordinal
-
     def expected_rewards(self) -> Array | None:
         return self.means
 
@@ -156,7 +153,7 @@ class Bernoulli(Stationary):
         return Problem(self.labels, self.space, Support(0, 1, integer=True), signal_to_noise=0)
 
     def lai_robbins(self) -> float | None:
-        return float(np.mean(planning.lai_robbins(self.means))) if self._is_plain else None
+        return float(np.mean(planning.lai_robbins(self.means))) if self.space.is_single else None
 
     def _reward(self, key: Array, arm: Array) -> Array:
         return (random.uniform(key, arm.shape) < self.means[arm]).astype(float)
@@ -165,7 +162,7 @@ class Bernoulli(Stationary):
 class Gaussian(Stationary):
     """Normal rewards. `sd` is one number, or one for each mean; the rest is as for `Bernoulli`."""
 
-    sd: Any
+    sd: np.ndarray
 
     def __init__(
         self, means: Any, sd: ArrayLike = 1.0, *, arms: Any = None, space: Space | None = None
@@ -183,7 +180,7 @@ class Gaussian(Stationary):
         return Problem(self.labels, self.space, signal_to_noise=float(ratio))
 
     def lai_robbins(self) -> float | None:
-        if not self._is_plain:
+        if not self.space.is_single:
             return None
         return float(np.mean(planning.lai_robbins(self.means, self.sd)))
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from bayesbandit import random
 from bayesbandit.core import EMPTY, Context, Decision, Environment, Problem, Rows, Support
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks, labelling
 from bayesbandit.data.labelling import Labels
 from bayesbandit.envs.stationary import Bernoulli, best_means, regret_metrics
@@ -125,9 +126,9 @@ class Architectures(Environment):
     """
 
     space: Product
-    scores: Any
-    gaps: Any = eqx.field(repr=False)
-    shortfall: Any = eqx.field(repr=False)
+    scores: np.ndarray
+    gaps: np.ndarray = eqx.field(repr=False)
+    shortfall: Leaf = eqx.field(repr=False)
     labels: Labels = eqx.field(static=True)
     measure: ClassVar[str] = "shortfall"
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -12,15 +13,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesbandit.backend import lanes, threefry
-from bayesbandit.core import EMPTY, Belief, Context, Policy, Problem, Rows, Space, Support
+from bayesbandit.core import (
+    EMPTY,
+    Belief,
+    Context,
+    Policy,
+    Problem,
+    Rows,
+    Space,
+    Support,
+    total_cost,
+)
+from bayesbandit.core.belief import JOINT_DRAWS
+from bayesbandit.core.problem import UnsuitedRewards
 from bayesbandit.data import checks
 from bayesbandit.designs.floors import restricted
 from bayesbandit.experiment import totals
 from bayesbandit.inference import fitting
-from bayesbandit.inference.weighted import WeightedDraws, density_error
-from bayesbandit.models import Model, observations
+from bayesbandit.inference.weighted import broken_densities, check_densities
+from bayesbandit.models import observations
 from bayesbandit.models.binding import Binding, Layout
-from bayesbandit.policies import BeliefPolicy, Discounted
+from bayesbandit.policies import Discounted
+from bayesbandit.policies.learning import believers, model_of, models_of
 from bayesbandit.policies.wrappers import probs_of
 from bayesbandit.spaces import Offered
 from bayesbandit.storage import identity
@@ -28,19 +42,6 @@ from bayesbandit.storage.ledger import Setup
 
 _CHOICE_CELLS = 2**20
 _MOST_AT_ONCE = 4**8  # rows; with few sizes, few programs are compiled
-
-
-@dataclasses.dataclass(frozen=True)
-class _OpenProblem(Problem):
-    """Rewards are not known beforehand, so this notes what the policy requires of them."""
-
-    required: list[Support] = dataclasses.field(default_factory=list)
-
-    def require_rewards(self, allowed: Support, who: str, fix: str) -> None:
-        self.required.append(allowed)
-
-    def require_sites(self, allowed: dict[str, Support], who: str) -> None:
-        pass
 
 
 class PolicyState(NamedTuple):
@@ -54,57 +55,53 @@ class PolicyState(NamedTuple):
     observations: float = 0.0
 
 
-def modelled(policy: Policy) -> BeliefPolicy | None:
-    """The part of a policy that has a `Model`."""
-    parts = (part for part in policy.parts() if isinstance(part, BeliefPolicy))
-    return next((part for part in parts if isinstance(part.model, Model)), None)
-
-
-def is_single(space: Space) -> bool:
-    """Whether an action is one arm, so that it has propensities."""
-    return space.slots == 1 and space.ordinal
+def _prepared(policy: Policy, problem: Problem) -> tuple[Policy, Problem]:
+    """Rewards are not known beforehand, so they are narrowed to those that the policy can take."""
+    try:
+        return policy.prepare(problem), problem
+    except UnsuitedRewards as refusal:
+        allowed, rewards = refusal.allowed, problem.rewards
+        is_narrower = isinstance(rewards, Support) and (
+            isinstance(allowed, dict) or rewards.covers(allowed)
+        )
+        if not is_narrower or allowed == rewards:
+            raise
+    return _prepared(policy, dataclasses.replace(problem, rewards=allowed))
 
 
 class Deployment:
-    """It never changes. States go in and come out."""
+    """A policy prepared for an experiment's arms and features, with its compiled steps.
+
+    It holds no data itself: each method takes a `PolicyState`, and `learn` returns the next.
+    """
 
     def __init__(self, policy: Policy, space: Space, setup: Setup) -> None:
         self.setup, self.space = setup, space.over(setup.labels).for_masks()
-        owner, features = modelled(policy), setup.features
-        model: Any = owner and owner.model
-        per_arm = features and features.per_arm
-        problem = _OpenProblem(
-            setup.labels,
-            self.space,
-            x_shape=features and features.shape,
-            x_per_arm=bool(model and model.needs_arm_features) if per_arm is None else per_arm,
-            x_names=features and features.names,
-            horizon=setup.horizon,
-            live=True,
-        )
+        model, schema = model_of(policy), setup.features
+        if model and model.needs_arm_features and schema and schema.per_arm is None:
+            schema = schema._replace(per_arm=True)
+        anything = Problem(setup.labels, self.space, horizon=setup.horizon, live=True)
         with lanes.settings():
-            start = fitting.started(policy.prepare(problem), threefry.key_words(setup.seed, 0))
-        self.problem = problem
+            prepared, problem = _prepared(policy, anything.with_schema(schema))
+            start = fitting.started(prepared, threefry.key_words(setup.seed, 0))
+        self.bindings = [each.binding(problem) for each in models_of(policy)]
         self.binding: Binding | None = None
-        models = [leaf for leaf in jax.tree.leaves(policy) if isinstance(leaf, Model)]
-        self.bindings = [model.binding(problem) for model in models]
-        self.support = problem.required[-1] if problem.required else Support()
-        self.sites: tuple[str, ...] = ("reward",)
-        if owner is not None:
-            self.binding = copy.copy(model.binding(problem))
-            self.binding.labels, self.sites = setup.labels, self.binding.sites
-        plain = Layout("The belief", setup.labels, problem.x_shape, problem.x_per_arm)
-        self.layout = self.binding.form if self.binding else plain
+        self.layout = Layout("The belief", setup.labels, schema)
+        if model is not None:
+            self.binding = copy.copy(self.bindings[0])
+            self.binding.labels = setup.labels
+            self.binding.schema = schema if model.takes_features else None
+            self.layout = self.binding.layout
+            problem = dataclasses.replace(problem, revalued=self.binding.program.overrides_mean)
+        self.problem, self.sites = problem, self.binding.sites if self.binding else ("reward",)
+        self.support = problem.rewards if isinstance(problem.rewards, Support) else Support()
         arrays, self._structure = jax.tree.flatten((start, self.space.as_arrays()))
         self.start, self._kernels = PolicyState(arrays), _kernels(self._structure)
-        parts = list(start.parts())
-        self.is_discounted = any(isinstance(part, Discounted) for part in parts)
-        self._needs_probs, self._is_iterative = start.needs_probs, bool(fitting.particles(start))
-        self._can_break = any(isinstance(part, WeightedDraws) for part in parts)
-        x_size = int(np.prod(features.shape)) if features else 1
-        row_width = max(problem.arms * self._needs_probs, x_size)
+        self.is_discounted = any(isinstance(part, Discounted) for part in start.parts())
+        cost = self._cost = total_cost(start)
+        row_width = max(problem.arms * cost.needs_probs, math.prod(problem.x_shape or ()))
         self._rows_at_once = min(fitting.rows_at_once(start, row_width), _MOST_AT_ONCE)
-        draws = max(part.width if isinstance(part, WeightedDraws) else 256 for part in parts)
+        draws = max(cost.draws, JOINT_DRAWS)
         self._choices_at_once = fitting.padded_size(_CHOICE_CELLS // (problem.arms * draws), 4)
         self._words = threefry.key_words(setup.seed, 1).tolist()
 
@@ -112,7 +109,7 @@ class Deployment:
     def code(self) -> str:
         """A digest of all the code behind a state's arrays, so that no edit leaves them stale."""
         parts = [identity.build(), *(identity.model_digest(b.program) for b in self.bindings)]
-        if not self._is_iterative:  # an engine's code is ours, and slow to trace
+        if not self._cost.is_iterative:  # an engine's code is ours, and slow to trace
             rows = self.as_rows(np.zeros(1, self.setup.row_type), np.zeros((1, self.space.arms)))
 
             def update(policy: Policy, rows: Rows) -> Policy:
@@ -128,7 +125,7 @@ class Deployment:
             return False
         arms, per_arm = self.space.arms, bool(features.per_arm)
         x = lanes.Lanes(np.zeros((*(arms,) * per_arm, *features.shape, 2)))
-        kernel = self._kernels.probs if is_single(self.space) else self._kernels.act
+        kernel = self._kernels.probs if self.space.is_single else self._kernels.act
         arguments = (
             self.start.arrays,
             self._clock(self.start, 0),
@@ -145,8 +142,7 @@ class Deployment:
 
     def belief(self, state: PolicyState) -> Belief:
         """What the policy's model, or the belief that it was given, now holds."""
-        parts = self.policy(state).parts()
-        return next(part.belief for part in parts if isinstance(part, BeliefPolicy))
+        return believers(self.policy(state))[0].belief
 
     def as_rows(self, rows: np.ndarray, vectors: np.ndarray) -> Rows:
         """A ledger's rows, as a policy takes them."""
@@ -157,12 +153,12 @@ class Deployment:
     ) -> tuple[PolicyState, list[str]]:
         """The state after some of a ledger's rows, and what may be wrong with its fit."""
         seen = state.rows + len(rows), state.observations + rows["count"].sum()
-        ignores_order = not (self.is_discounted or self._needs_probs)
-        if self._is_iterative and ignores_order:
+        ignores_order = not (self.is_discounted or self._cost.needs_probs)
+        if self._cost.is_iterative and ignores_order:
             rows = totals.pooled(rows, self.binding)
         rows, arrays = totals.as_pulls(rows, self.binding), state.arrays
         with lanes.settings():
-            if self._is_iterative and len(rows):
+            if self._cost.is_iterative and len(rows):
                 keys = partial(threefry.key_words, self.setup.seed, 2, state.rows)
                 new = self.as_rows(rows, vectors)
                 if len(rows) > 1 and ignores_order:
@@ -178,8 +174,8 @@ class Deployment:
                     arrays, self._clock(state, start), self.sites, *packed
                 )
         state = PolicyState(arrays, *seen)
-        if self._can_break and (error := density_error(self.policy(state).diagnostics())):
-            raise error
+        if self._cost.draws:
+            check_densities(broken_densities(self.policy(state)))
         return state, []
 
     def probs(self, state: PolicyState, available: np.ndarray, x: np.ndarray | None) -> np.ndarray:
@@ -242,7 +238,7 @@ class Deployment:
         if self.binding is not None and self.binding.program.has_masks:
             rewards = dict(zip(self.sites, numbers[4:], strict=True))
             numbers[4:] = list(observations.filled(self.binding, rewards).values())
-        probs = np.zeros((size, self.space.arms)) if self._needs_probs else None
+        probs = np.zeros((size, self.space.arms)) if self._cost.needs_probs else None
         if probs is not None:
             known = rows["vector"] >= 0
             probs[known, : vectors.shape[1]] = vectors[rows["vector"][known]]
@@ -264,6 +260,8 @@ def _unpacked(sites: tuple[str, ...], numbers: Any, x: Any, probs: Any) -> Rows:
 
 
 class _Kernels(NamedTuple):
+    """A policy's compiled steps."""
+
     update: Callable[..., Any]
     probs: Callable[..., Any]
     act: Callable[..., Any]

@@ -6,7 +6,6 @@ import numpy as np
 
 from bayesbandit.core import EMPTY
 from bayesbandit.data import checks
-from bayesbandit.experiment.deployment import is_single
 from bayesbandit.experiment.recorder import Learner
 from bayesbandit.storage.ledger import Ledger
 
@@ -14,7 +13,7 @@ _STREAM = 0x42616E64
 
 
 class Drawer:
-    """Row i is decided by the i-th word of one stream, so nothing but the seed need be stored."""
+    """Draws visitors' arms. Row i uses the i-th word of one stream, so only the seed is stored."""
 
     def __init__(self, seed: int) -> None:
         # Not the stream of `default_rng(seed)`, from which a rehearsal may draw its rewards.
@@ -32,7 +31,7 @@ class Drawer:
             size = 3.0 * count * deployment.space.slots * row_type.itemsize
             checks.memory(f"{count:,} choices", size, "Lower n.")
         visitor, vectors = np.arange(count), None
-        if is_single(deployment.space):
+        if deployment.space.is_single:
             rows = np.zeros(count, row_type)
             vectors = self._draw_arms(rows, self._probs(learner, available, x), ledger)
         else:

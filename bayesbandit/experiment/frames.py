@@ -25,19 +25,19 @@ def history(
 ) -> tuple[np.ndarray, Learner]:
     """New rows from the arguments of `update`, and the learner that can learn from them."""
     ledger = recorder.ledger
-    is_one = inputs.is_scalar(arms) or (isinstance(arms, tuple) and arms in ledger.positions)
+    is_one = tables.is_scalar(arms) or (isinstance(arms, tuple) and arms in ledger.positions)
     if is_one:
         columns = [c for v in given.values() for c in (v.values() if isinstance(v, dict) else [v])]
-        arms = [arms] * max((len(c) for c in columns if not inputs.is_scalar(c)), default=1)
+        arms = [arms] * max((len(c) for c in columns if not tables.is_scalar(c)), default=1)
     arm = tables.arm_indices(arms, ledger.setup.labels, positions=False)
     for name, values in (given | {"x": x}).items():
         tables.check_keys("arm", arms, name, values, ledger.positions)
-    x, features = inputs.pulled_features(x, arm.size, ledger)
+    x, features = inputs.pulled_features(x, arm.size, ledger, recorder.learner.wanted)
     learner = recorder.learner_for(features, x)
     deployment, slots = learner.deployment, learner.deployment.space.slots
     is_single = given.keys() == {"rewards"}
     given = observations.by_site(deployment.sites, given["rewards"]) if is_single else given
-    given = {name: inputs.repeated(values, arm.size) for name, values in given.items()}
+    given = {name: tables.repeated(values, arm.size) for name, values in given.items()}
     tables.check_lengths({"arms": arm, **given})
     if not is_single and len(deployment.sites) > 1:
         raise ValueError("Totals cannot stand for rewards with several parts. Give single rows.")
@@ -75,8 +75,7 @@ def totals(ledger: Ledger) -> pd.DataFrame:
     columns = {"time": times(ledger, rows), "arm": _labelled(rows, ledger.setup.labels)}
     columns |= {"count": rows["count"].astype(np.int64), "mean": rows["reward"][:, 0]}
     columns["variance"] = rows["variance"]
-    features = ledger.setup.features
-    return logs.with_features(columns, features and rows["x"], features and features.names)
+    return logs.with_features(columns, _features(ledger, rows))
 
 
 def log(
@@ -95,9 +94,7 @@ def log(
     arm: Any = _labelled(rows, setup.labels)
     if len({tables.spelling(label) for label in setup.labels}) < len(setup.labels):
         arm = pd.Categorical(arm)  # these labels do differ, however alike they look
-    columns = {"id": ids, "time": times(ledger, rows), "arm": arm}
-    names = setup.sites if len(setup.sites) > 1 else ["reward"]
-    columns |= dict(zip(names, rows["reward"].T, strict=True)) | {"propensity": rows["propensity"]}
+    by_arm = {}
     cells = len(rows) * len(setup.labels) * (ledger.vector_count > 0)
     if probs is None and cells > _MOST_PROBS:
         warnings.warn(
@@ -110,8 +107,10 @@ def log(
         checks.memory("The log's probabilities", 24.0 * cells, "Pass probs=False.")
         vectors = ledger.vectors.T[:, rows["vector"]]
         vectors[:, rows["vector"] < 0] = np.nan
-        columns |= {f"p_{label}": p for label, p in zip(setup.labels, vectors, strict=True)}
-    columns["batch"] = pd.factorize(2 * np.array(ledger.batches)[rows["call"] - 1] - is_history)[0]
+        by_arm = dict(zip(setup.labels, vectors, strict=True))
+    columns = {
+        "batch": pd.factorize(2 * np.array(ledger.batches)[rows["call"] - 1] - is_history)[0]
+    }
     if learner.deployment and learner.deployment.space.slots > 1:
         columns["round"] = rows["round"]
     if "available" in ledger.dependence:  # a column, so that it survives saving
@@ -119,9 +118,21 @@ def log(
             [call.kind == "choose" and call.details == "available" for call in ledger.calls]
         )
         columns[logs.WITHHELD] = withheld[rows["call"] - 1]
-    features = setup.features
-    table = logs.with_features(columns, features and rows["x"], features and features.names)
-    return logs.marked(table, not ledger.dependence)
+    return logs.write(
+        arm,
+        dict(zip(setup.sites, rows["reward"].T, strict=True)),
+        rows["propensity"],
+        by_arm,
+        before={"id": ids, "time": times(ledger, rows)},
+        after=columns,
+        features=_features(ledger, rows),
+        context_free=not ledger.dependence,
+    )
+
+
+def _features(ledger: Ledger, rows: np.ndarray) -> dict[str, Any]:
+    schema = ledger.setup.features
+    return {} if schema is None else schema.table(rows["x"])
 
 
 def _labelled(rows: np.ndarray, labels: Labels) -> pd.Index:

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import numbers
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -10,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.core import Support
-from bayesbandit.data import checks, labelling, tables
+from bayesbandit.data import checks, features, labelling, tables
+from bayesbandit.data.features import Wanted
 from bayesbandit.data.labelling import Labels
-from bayesbandit.storage.ledger import PENDING, Features, Ledger
+from bayesbandit.data.schema import Schema
+from bayesbandit.storage.ledger import PENDING, Ledger
 
 _ID = Support(0, 2**53, integer=True)
-_SCALARS = (int, float, str, np.generic, type(None), type(pd.NA), numbers.Number)
 
 
 def labels(arms: Any) -> Labels:
@@ -44,20 +44,9 @@ def prior(given: Any) -> dict[str, Any]:
     return {k: checks.array(f"prior[{k!r}]", v).tolist() for k, v in (given or {}).items()}
 
 
-def is_scalar(value: Any) -> bool:
-    return isinstance(value, _SCALARS) or getattr(value, "ndim", None) == 0
-
-
-def repeated(value: Any, size: int) -> Any:
-    """One value for each of `size` rows, if it is a single one."""
-    if not is_scalar(value):
-        return value
-    return [value] * size if size == 1 or isinstance(value, str) else np.full(size, value)
-
-
 def pending_ids(ids: Any, ledger: Ledger) -> np.ndarray:
     """Distinct ids of decisions that await their rewards."""
-    given = tables.vector("ids", repeated(ids, 1))
+    given = tables.vector("ids", tables.repeated(ids, 1))
     if given.dtype.kind == "b":
         raise TypeError("ids holds True and False. Select with them first, as in visits.id[mask].")
     found = tables.numbers("ids", given, _ID).astype(np.int64)
@@ -121,8 +110,12 @@ def _mask(given: Any, ledger: Ledger) -> np.ndarray:
 
     def is_label(value: Any) -> bool:
         if isinstance(value, tuple):
-            return isinstance(value, Hashable) and all(map(is_scalar, value)) and value in positions
-        return is_scalar(value)
+            return (
+                isinstance(value, Hashable)
+                and all(map(tables.is_scalar, value))
+                and value in positions
+            )
+        return tables.is_scalar(value)
 
     def listed(names: Iterable[Any], where: str) -> np.ndarray:
         row = np.zeros(len(arms), bool)
@@ -140,7 +133,7 @@ def _mask(given: Any, ledger: Ledger) -> np.ndarray:
     is_flags = isinstance(given, pd.Series) and given.dtype.kind == "b"
     named = labelling.by_label(given, arms) if is_flags or isinstance(given, Mapping) else None
     if hasattr(given, "columns"):
-        named = {name: given[name] for name in given.columns}
+        named = dict(tables.as_pandas(given).items())
     if named is not None:
         spelled = {str(label): label for label in arms}
         flags = {spelled.get(str(name), name): values for name, values in named.items()}
@@ -151,7 +144,7 @@ def _mask(given: Any, ledger: Ledger) -> np.ndarray:
         columns = labelling.aligned("available", absent | flags, arms)
         return np.stack(
             [
-                tables.numbers(f"available[{label!r}]", repeated(values, size), binary) == 1
+                tables.numbers(f"available[{label!r}]", tables.repeated(values, size), binary) == 1
                 for label, values in zip(arms, columns, strict=True)
             ],
             axis=1,
@@ -177,14 +170,14 @@ def _mask(given: Any, ledger: Ledger) -> np.ndarray:
     )
 
 
-def contexts(x: Any, size: int | None, ledger: Ledger) -> tuple[Any, Features | None]:
+def contexts(x: Any, size: int | None, ledger: Ledger, wanted: Wanted) -> tuple[Any, Schema | None]:
     """The features of a choice, `[1 or size, ...]`, and what they show of all features."""
     known, arms = ledger.setup.features, ledger.setup.labels
     if x is None:
         return _absent(known)
     by_arm = labelling.is_by_arm(x, arms)
-    values, names = _values(x.loc[list(arms)] if by_arm else x, ledger)
-    count, width = size or 1, len(arms)
+    values, schema = _values(x.loc[list(arms)] if by_arm else x, ledger, wanted)
+    count, width, names = size or 1, len(arms), schema.names
     # Each reading is the leading axes, and whether arms have features of their own.
     readings = [
         ((count,), False),
@@ -204,48 +197,51 @@ def contexts(x: Any, size: int | None, ledger: Ledger) -> tuple[Any, Features | 
                 not shape and not per_arm and (size or not axes) and not names
             )
         if fits and values.shape[: len(axes)] == axes:
-            features = Features(shape, names, per_arm)
-            return values.reshape(-1, *(width,) * per_arm, *shape), features
-    wanted = f"features of shape {known.shape}" if known else "features"
+            shown = Schema(shape, schema.features, per_arm)
+            return values.reshape(-1, *(width,) * per_arm, *shape), shown
+    needed = f"features of shape {known.shape}" if known else "features"
     each = " for each arm" if known and known.per_arm else ""
     raise ValueError(
-        f"x must hold {wanted}{each}, once or for each of the n={count} choices, but its shape is "
+        f"x must hold {needed}{each}, once or for each of the n={count} choices, but its shape is "
         f"{values.shape}. choose(len(x), x) takes a row for each visitor."
     )
 
 
-def pulled_features(x: Any, size: int, ledger: Ledger) -> tuple[Any, Features | None]:
+def pulled_features(x: Any, size: int, ledger: Ledger, wanted: Wanted) -> tuple[Any, Schema | None]:
     """The features `[size, ...]` of rows whose arms are known."""
     known = ledger.setup.features
     if x is None:
         return _absent(known)
-    values, names = _values(x, ledger)
+    values, schema = _values(x, ledger, wanted)
     if size == 1 and (values.shape == known.shape if known else values.shape[:1] != (1,)):
         values = values[None]
     if values.shape[:1] != (size,) or (known and values.shape[1:] != known.shape):
-        wanted = (size, *known.shape) if known else f"({size}, ...)"
-        raise ValueError(f"x must have shape {wanted}, but it has shape {values.shape}.")
-    return values, Features(values.shape[1:], names, known and known.per_arm)
+        needed = (size, *known.shape) if known else f"({size}, ...)"
+        raise ValueError(f"x must have shape {needed}, but it has shape {values.shape}.")
+    return values, Schema(values.shape[1:], schema.features, known.per_arm if known else None)
 
 
-def _absent(known: Features | None) -> tuple[None, None]:
+def _absent(known: Schema | None) -> tuple[None, None]:
     if known is not None:
         names = f", with {list(known.names)}" if known.names else ""
         raise ValueError(f"This experiment records features for every row. Pass x={names}.")
     return None, None
 
 
-def _values(x: Any, ledger: Ledger) -> tuple[np.ndarray, tables.Names]:
+def _values(x: Any, ledger: Ledger, wanted: Wanted) -> tuple[np.ndarray, Schema]:
     known = ledger.setup.features
     if known is None and ledger.size:
         raise ValueError("x was given, but this experiment's earlier rows have none. Leave it out.")
     if isinstance(x, pd.Series) and x.index.inferred_type == "string" and x.index.is_unique:
-        is_row = set(x.index) == set(known.names) if known and known.names else known is None
+        is_row = set(x.index) >= set(known.names) if known and known.names else known is None
         x = dict(x.items()) if is_row else x
-    if isinstance(x, Mapping):
-        size = max((len(values) for values in x.values() if not is_scalar(values)), default=1)
-        x = {name: repeated(values, size) for name, values in x.items()}
-    values, names = tables.features("x", x, known and known.names)
+    values, schema = features.read(x, known, wanted)
     if values.size and np.abs(values).max() > tables.LARGEST:
         raise ValueError(f"x must be at most {tables.LARGEST:g} in size. Rescale it.")
-    return values, names or (known and known.names)
+    for name, _, levels, _ in schema.categories if known is None else ():
+        if len(levels) == 1 and name not in wanted.levels:
+            raise ValueError(
+                f"The first rows fix the levels of {name!r}, and these show only {levels[0]!r}. "
+                f"Give the model levels={{{name!r}: [...]}}, or pass a categorical column."
+            )
+    return values, schema

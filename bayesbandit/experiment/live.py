@@ -5,26 +5,23 @@ import time
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 
 from bayesbandit.core import Policy, Space
 from bayesbandit.data import checks, labelling, tables
-from bayesbandit.data.labelling import Labels
 from bayesbandit.designs.stopping import StopRule
 from bayesbandit.envs.stationary import checked_space
-from bayesbandit.experiment import frames, inputs, stopping
-from bayesbandit.experiment.deployment import is_single, modelled
+from bayesbandit.experiment import changes, frames, inputs, stopping
 from bayesbandit.experiment.drawing import Drawer
 from bayesbandit.experiment.reading import Readers
-from bayesbandit.experiment.recorder import Learner, Recorder, grown, read_rewards
+from bayesbandit.experiment.recorder import Learner, Recorder, read_rewards
 from bayesbandit.experiment.report import Report
 from bayesbandit.experiment.scrutiny import Scrutiny
 from bayesbandit.experiment.stopping import Recommendation
 from bayesbandit.inference import fitting
 from bayesbandit.models import Model, Posterior, observations
-from bayesbandit.policies import WithPropensities
+from bayesbandit.policies.learning import model_of
 from bayesbandit.spaces import Minimax, Product, Seats
 from bayesbandit.storage.ledger import Call, Entry, Setup
 
@@ -36,7 +33,7 @@ class Choice(NamedTuple):
     """One visitor's arm. Where an action has several arms, `id` and `arm` are lists."""
 
     id: Any
-    arm: Any
+    arm: Hashable | list[Hashable]
     propensity: float
 
 
@@ -84,8 +81,9 @@ class Experiment:
     ) -> None:
         if isinstance(space := checked_space(space), Minimax | Seats | Product):
             raise TypeError(f"An experiment cannot use {space!r}. For architectures, use Search.")
-        policy = _deployable(policy, space)
-        arms = _own_labels(policy) if arms is None else arms
+        policy = changes.deployable(policy, space)
+        if arms is None and (model := model_of(policy)) is not None:
+            arms = model.own_labels()
         if arms is None or (space.labels and not labelling.is_named(labelling.labels(arms))):
             arms = space.labels
         if arms is None:
@@ -127,6 +125,7 @@ class Experiment:
         A DataFrame of `id`, `arm` and `propensity`, or without `n` or a table of visitors, one
         `Choice`.
         """
+        x = tables.as_pandas(x)
         size = (
             inputs.visitors(x, self._recorder.ledger)
             if n is None
@@ -147,7 +146,7 @@ class Experiment:
             reason = "available" if withheld else "x" if learner.deployment.reads_features else None
             call = Call("choose", time.time(), reason)
             self._recorder.commit(learner, Entry(call, rows, vectors))
-        labels, single = learner.setup.labels, is_single(learner.deployment.space)
+        labels, single = learner.setup.labels, learner.deployment.space.is_single
         if size is not None:
             has_index = isinstance(x, pd.DataFrame) and not learner.setup.features.per_arm  # type: ignore[union-attr]
             index = x.index if has_index and len(x) == size else pd.RangeIndex(size)
@@ -163,7 +162,7 @@ class Experiment:
         with self._recorder.call(write=False) as ledger:
             self._scrutiny.before_deciding()
             features, learner = self._contexts(x, None)
-            if not is_single(learner.deployment.space):
+            if not learner.deployment.space.is_single:
                 raise ValueError("Actions of several arms have no probabilities. Use summary().")
             mask = inputs.available(available, 1, ledger)
             probs = learner.deployment.probs(learner.state, mask, features)[0]
@@ -203,7 +202,7 @@ class Experiment:
         before
             Close only choices with a lower id than this.
         """
-        if isinstance(reward, str) or not (inputs.is_scalar(reward) or isinstance(reward, Mapping)):
+        if isinstance(reward, str) or not (tables.is_scalar(reward) or isinstance(reward, Mapping)):
             raise TypeError(
                 f"reward must be one number, but it is {checks.brief(reward)}. Give a time limit "
                 "as older_than=."
@@ -279,36 +278,14 @@ class Experiment:
         prior
             The arm's own settings in a ready-made model, such as `{"alpha": 2, "beta": 50}`.
         """
-        with self._recorder.call() as ledger:
-            setup, (label,) = ledger.setup, inputs.labels([arm])
-            if (position := ledger.positions.get(label)) is not None:
-                if position not in ledger.retired or model is not None or prior is not None:
-                    raise ValueError(
-                        f"{label!r} is already an arm. refit changes its prior, and add_arm "
-                        "without settings brings it back if it is retired."
-                    )
-                self._note("restore", position)
-                return
-            labels = inputs.labels([*setup.labels, label])
-            policy = self._recorder.learner.policy
-            if prior is not None and (model is not None or not modelled(policy)):
-                raise ValueError("prior is for a policy's ready-made model, and not with model=.")
-            if model is not None:
-                self._switch(model, labels)
-            else:
-                setup = setup._replace(labels=labels, priors=(*setup.priors, inputs.prior(prior)))
-                self._recorder.commit(self._recorder.refitted(grown(policy, setup), setup))
+        with self._recorder.call():
+            changes.add_arm(self._recorder, arm, model, prior)
         self._warn()
 
     def remove_arm(self, arm: Hashable) -> None:
         """Stop choosing an arm. It keeps its data, and still takes its late rewards."""
-        with self._recorder.call() as ledger:
-            position = labelling.position("arm", arm, ledger.setup.labels)
-            if position in ledger.retired:
-                return
-            if ledger.active.sum() == 1:
-                raise ValueError(f"{arm!r} is the last arm. Add another before removing it.")
-            self._note("retire", position)
+        with self._recorder.call():
+            changes.remove_arm(self._recorder, arm)
 
     def refit(self, model: Model | Policy) -> None:
         """Switch to another model or policy, and fit it to the history.
@@ -317,7 +294,7 @@ class Experiment:
         are added.
         """
         with self._recorder.call():
-            self._switch(model, None)
+            changes.switch(self._recorder, model, None)
         self._warn()
 
     def summary(self, x: Any = None, level: float = 0.95, *, control: Any = None) -> pd.DataFrame:
@@ -445,7 +422,9 @@ class Experiment:
             return [f"Experiment: {error}"], pd.DataFrame()
 
     def _contexts(self, x: Any, size: int | None) -> tuple[Any, Learner]:
-        values, features = inputs.contexts(x, size, self._recorder.ledger)
+        values, features = inputs.contexts(
+            x, size, self._recorder.ledger, self._recorder.learner.wanted
+        )
         return values, self._recorder.learner_for(features, values)
 
     def _reward(self, kind: str, rows: np.ndarray, rewards: Any) -> None:
@@ -454,7 +433,7 @@ class Experiment:
         if binding and binding.program.has_masks and isinstance(rewards, Mapping):
             rewards = dict.fromkeys(learner.setup.sites, np.nan) | dict(rewards)  # may be hidden
         given = observations.by_site(learner.setup.sites, rewards)
-        given = {site: inputs.repeated(values, len(rows)) for site, values in given.items()}
+        given = {site: tables.repeated(values, len(rows)) for site, values in given.items()}
         tables.check_lengths({"ids": rows, **given})
         if len(rows):
             rows["reward"] = read_rewards(learner.deployment, rows, given)
@@ -463,39 +442,23 @@ class Experiment:
             recorder.commit(recorder.learned(learner, rows), Entry(Call(kind, time.time()), rows))
             self._scrutiny.note(rows)
 
-    def _note(self, kind: str, position: int) -> None:
-        self._recorder.commit(self._recorder.learner, Entry(Call(kind, time.time(), position)))
-
-    def _switch(self, given: Any, labels: Labels | None) -> None:
-        policy, setup = self._recorder.learner[:2]
-        if isinstance(given, Model):
-            if modelled(policy) is None:
-                raise ValueError("This policy has no model to replace. Give a whole policy.")
-            given = jax.tree.map(lambda old: given if isinstance(old, Model) else old, policy)
-        policy = _deployable(given, self._recorder.space)
-        own = _own_labels(policy) or setup.labels
-        if labels is None:
-            is_named = labelling.is_named(own) or not labelling.is_named(setup.labels)
-            labels = inputs.labels(own) if is_named else setup.labels
-        if labels[: len(setup.labels)] != setup.labels:
-            raise ValueError(
-                f"The model's arms must start with {checks.brief(list(setup.labels))}, retired "
-                f"ones too, but they are {checks.brief(list(labels))}."
-            )
-        setup = setup._replace(labels=labels, priors=())
-        self._recorder.commit(self._recorder.refitted(policy, setup))
-
     def _looking(self, x: Any) -> Report:
         recorder, calls = self._recorder, len(self._recorder.ledger.calls)
         if recorder.learner.deployment is None and x is not None:
+            x = tables.as_pandas(x)
             return Report(
                 recorder.ledger, self._contexts(x, inputs.visitors(x, recorder.ledger))[1]
             )
-        owner: Any = modelled(recorder.learner.policy)
-        if owner is not None:
+        if (model := model_of(recorder.learner.policy)) is not None:
             self._scrutiny.before_deciding(thorough=True)
-        if recorder.learner.deployment is None and owner and not owner.model.takes_features:
+        deployment = recorder.learner.deployment
+        if deployment is None and model and not model.takes_features:
             return Report(recorder.ledger, recorder.learner_for(None, None))
+        if x is not None and deployment and deployment.layout.schema:
+            wider = observations.read_comparison(deployment.layout, x).schema
+            if wider and wider != deployment.layout.schema:  # some integers have fractions here
+                schema = wider._replace(per_arm=deployment.setup.features.per_arm)
+                return Report(recorder.ledger, recorder.learner_for(schema, None))
         if (
             self._report is None
             or self._report[0] != calls
@@ -506,22 +469,8 @@ class Experiment:
 
     def _warn(self) -> None:
         """After the commit, so that a warning raised as an error loses no row."""
-        with self._recorder.lock:
+        with self._recorder.journal.lock:
             self._scrutiny.look()
         troubles, self._recorder.troubles = self._recorder.troubles, []
         if troubles:
-            fitting.warn(self._recorder.learner.deployment.binding.program.source.name, troubles, 3)
-
-
-def _deployable(policy: Any, space: Space) -> Policy:
-    if not isinstance(policy, Policy):
-        hint = "Thompson(model)" if isinstance(policy, Model) else "UCB() or Thompson(model)"
-        raise TypeError(
-            f"policy must be a policy such as {hint}, but it is {checks.brief(policy)}."
-        )
-    return WithPropensities(policy) if is_single(space) and not policy.sets_own_floor else policy
-
-
-def _own_labels(policy: Policy) -> Labels | None:
-    owner: Any = modelled(policy)
-    return owner and owner.model.own_labels()
+            fitting.warn(self._recorder.learner.deployment.binding.program.source.name, troubles)

@@ -85,7 +85,7 @@ class Readers:
 
 
 class _Reader:
-    """It keeps a few earlier states, to go back to when a late reward comes."""
+    """The evidence for one rule, with a few earlier states to return to when a reward is late."""
 
     def __init__(self, start: Evidence, choices: bool, has_pending: bool) -> None:
         self._states = [ReadRows(0, start, np.zeros(start.earlier.offsets.size))]

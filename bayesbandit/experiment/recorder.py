@@ -1,22 +1,24 @@
 """Keep a ledger, its file and the policy's state in step, one whole call at a time."""
 
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from bayesbandit.backend import lanes
-from bayesbandit.core import Policy, Space, Support
+from bayesbandit.core import Belief, Policy, Space, Support
 from bayesbandit.data import checks, tables
-from bayesbandit.experiment.deployment import Deployment, PolicyState, modelled
+from bayesbandit.data.features import EVERYTHING, Wanted
+from bayesbandit.data.schema import Schema
+from bayesbandit.experiment.deployment import Deployment, PolicyState
 from bayesbandit.models import Model, observations
+from bayesbandit.policies.learning import model_of, with_models
 from bayesbandit.storage import identity
-from bayesbandit.storage.ledger import Call, Entry, Features, Ledger, Setup
-from bayesbandit.storage.sqlite import File, Snapshot, Transaction
+from bayesbandit.storage.journal import Journal
+from bayesbandit.storage.ledger import Call, Entry, Ledger, Setup
+from bayesbandit.storage.sqlite import Snapshot
 
 _CHECKPOINT_SECONDS = 0.25  # about the most learning that reopening has to repeat
 
@@ -31,36 +33,37 @@ class Learner(NamedTuple):
     setup: Setup
     deployment: Any = None
     state: Any = None
+    wanted: Wanted = EVERYTHING
 
 
 def grown(policy: Policy, setup: Setup) -> Policy:
     """The policy with its model extended to the arms that were added."""
 
-    def extend(leaf: Any) -> Any:
-        if not isinstance(leaf, Model) or len(leaf.own_labels() or ()) == len(setup.labels):
-            return leaf
-        own = leaf.own_labels()
+    def extend(model: Model) -> Model:
+        if len((own := model.own_labels()) or ()) == len(setup.labels):
+            return model
         priors = setup.priors[len(own) - len(setup.labels) :] if own else setup.priors
-        return leaf.with_arms(setup.labels, priors) if own or any(priors) else leaf
+        return model.with_arms(setup.labels, priors) if own or any(priors) else model
 
-    return jax.tree.map(extend, policy)
+    return with_models(policy, extend)
 
 
 class Recorder:
-    """Work is done first, then written, and only then kept, so a failure changes nothing."""
+    """An experiment's journal, and the `learner` that follows from it.
+
+    Work is done first, then written, and only then kept, so a failure changes nothing.
+    """
 
     def __init__(self, policy: Policy, space: Space, setup: Setup, path: Any, refit: bool) -> None:
-        self.ledger, self.space, self.learner = Ledger(), space, Learner(policy, setup)
-        self.file = None if path is None else File(path)
+        self.journal, self.space, self.learner = Journal(path), space, Learner(policy, setup)
+        self.ledger, self.file = self.journal.ledger, self.journal.file
         self.troubles: list[str] = []
-        self.lock = threading.RLock()
-        self._transaction: Transaction | None = None
         self._learned, self._unsaved = 0, 0.0
         self._trial: tuple[Any, Any] = None, None  # for features that no call has recorded yet
         # A mistake in the arguments should not leave a file behind.
         is_new = self.file is None or not self.file.path.exists()
         fresh = self.refitted(policy, setup) if is_new else None
-        with self._opened(write=True):
+        with self.journal.call():
             if not self.ledger.calls:
                 self.commit(fresh or self.refitted(policy, setup))
             else:
@@ -69,13 +72,15 @@ class Recorder:
     @contextmanager
     def call(self, write: bool = True) -> Iterator[Ledger]:
         """One transaction, which starts from all that any process has recorded."""
-        with self._opened(write):
+        with self.journal.call(write):
             if self._learned < len(self.ledger.calls):
                 self._catch_up()
             yield self.ledger
 
     def refitted(self, policy: Policy, setup: Setup, used: bool = False) -> Learner:
         """A new set-up's learner after all the rewards so far. `used` says that x is known."""
+        if setup.features and (model := model_of(policy)):
+            setup = setup._replace(features=setup.features.with_levels(model.wanted.levels))
         learner = self._deployed(policy, setup, used)
         if learner.deployment is None or not self.ledger.size:
             return learner
@@ -87,9 +92,11 @@ class Recorder:
             )
         rows = self.ledger.rewarded()
         _check_rewards(learner.deployment, rows)
+        if setup.features:
+            _check_indices(learner.deployment, self.ledger.rows["x"])
         return self.learned(learner, rows)
 
-    def learner_for(self, features: Features | None, x: Any) -> Learner:
+    def learner_for(self, features: Schema | None, x: Any) -> Learner:
         """The learner for a call with features `x`: a new one, if their form is news."""
         learner = self.learner
         if learner.deployment is None or features != learner.setup.features:
@@ -97,18 +104,15 @@ class Recorder:
                 setup = learner.setup._replace(features=features)
                 self._trial = wanted, self.refitted(learner.policy, setup, used=True)
             learner = self._trial[1]
-        binding = learner.deployment.binding
-        if features and binding and binding.program.indexes_by_x and x.size:
-            flat = x.reshape(-1, *features.shape)
-            with lanes.settings():
-                observations.check_indices(binding.program, np.zeros(len(flat), "int32"), flat)
+        if features and x is not None:
+            _check_indices(learner.deployment, x.reshape(-1, *features.shape))
         return learner
 
     def learned(self, learner: Learner, rows: np.ndarray) -> Learner:
         began = time.perf_counter()
         state, self.troubles = learner.deployment.learn(learner.state, rows, self.ledger.vectors)
         self._unsaved += time.perf_counter() - began
-        return Learner(learner.policy, learner.setup, learner.deployment, state)
+        return learner._replace(state=state)
 
     def next_call(self, learner: Learner) -> int:
         """The number that an entry committed with `learner` will have."""
@@ -119,47 +123,23 @@ class Recorder:
             [Entry(Call("setup", time.time(), learner.setup))] if self._is_new(learner) else []
         )
         entries += [entry] if entry else []
-        ledger, transaction = self.ledger, self._transaction
-        calls, vectors = len(ledger.calls), ledger.vector_count
+        is_due = self.file and learner.deployment and self._unsaved > _CHECKPOINT_SECONDS
+        snapshot = _snapshot(len(self.ledger.calls) + len(entries), learner) if is_due else None
+        self.journal.commit(entries, snapshot, partial(self._keep, learner))
+        self._unsaved = 0 if is_due else self._unsaved
 
-        def keep() -> None:
-            ledger.add(entries, calls, vectors)
-            self.learner, self._learned, ledger.touched = learner, len(ledger.calls), ledger.size
-            if transaction is not None:
-                transaction.acknowledge()
-
-        try:
-            if transaction is not None:
-                due = self._unsaved > _CHECKPOINT_SECONDS and learner.deployment is not None
-                checkpoint = _checkpoint(calls + len(entries), learner) if due else None
-                transaction.commit(ledger, entries, checkpoint)
-                self._unsaved *= not due
-            keep()
-        except KeyboardInterrupt:  # a call is kept whole or not at all
-            if transaction is None or not transaction.connection.in_transaction:
-                keep()
-            raise
+    def _keep(self, learner: Learner) -> None:
+        """`learner` reflects the whole ledger."""
+        self.learner, self._learned = learner, len(self.ledger.calls)
+        self.ledger.touched = self.ledger.size
 
     def _is_new(self, learner: Learner) -> bool:
         return not self.ledger.calls or learner.setup is not self.ledger.setup
 
-    @contextmanager
-    def _opened(self, write: bool) -> Iterator[None]:
-        lanes.check_not_forked()
-        with self.lock:
-            if self.file is None or self._transaction is not None:
-                yield
-                return
-            try:
-                with self.file.transaction(self.ledger, write) as self._transaction:
-                    yield
-            finally:
-                self._transaction = None
-
     def _deployed(self, policy: Policy, setup: Setup, used: bool) -> Learner:
-        owner: Any = modelled(policy)
-        is_foreign = any(not type(p).__module__.startswith("bayesbandit.") for p in policy.parts())
-        waits = is_foreign or (owner is not None and owner.model.takes_features)
+        model = model_of(policy)
+        waits = any(isinstance(p, Policy | Belief) and p.waits_for_features for p in policy.parts())
+        waits = waits or (model is not None and model.takes_features)
         deployment: Any = None
         if used or setup.features or self.ledger.size or not waits:
             deployment = Deployment(policy, self.space, setup)
@@ -169,7 +149,13 @@ class Recorder:
             setup = setup._replace(
                 identity=identity.identity(parts, deployment.bindings if deployment else [])
             )
-        return Learner(policy, setup, deployment, deployment and deployment.start)
+        return Learner(
+            policy,
+            setup,
+            deployment,
+            deployment and deployment.start,
+            model.wanted if model else EVERYTHING,
+        )
 
     def _reopen(self, policy: Policy, given: Setup, refit: bool) -> None:
         assert self.file is not None
@@ -236,7 +222,7 @@ class Recorder:
         if is_restart := done < since:
             learner, done = self._recognised(learner.policy), since
         if learner.deployment is not None:
-            saved = self._transaction and self._transaction.checkpoint(done - is_restart)
+            saved = self.journal.snapshot(done - is_restart)
             if saved and saved.code == learner.deployment.code:
                 counts, *arrays = saved.arrays
                 learner = learner._replace(state=PolicyState(arrays, int(counts[0]), counts[1]))
@@ -249,14 +235,19 @@ class Recorder:
             rows = rows[rows["rewarded"].argsort(kind="stable")]
             for piece in np.split(rows, np.flatnonzero(np.diff(rows["rewarded"])) + 1):
                 learner = self.learned(learner, piece)
-        self.learner, self._learned, ledger.touched = learner, len(ledger.calls), ledger.size
+        self._keep(learner)
 
 
 class _Mismatch(Exception):
     """The stored policy is not the one given."""
 
 
-def _checkpoint(call: int, learner: Learner) -> Snapshot | None:
+def _check_indices(deployment: Deployment, x: np.ndarray) -> None:
+    if deployment.binding is not None:
+        observations.check_indices(deployment.binding.program, np.zeros(len(x)), x)
+
+
+def _snapshot(call: int, learner: Learner) -> Snapshot | None:
     arrays, *counts = learner.state
     if any(map(identity.is_key, arrays)):
         return None  # NumPy cannot hold them

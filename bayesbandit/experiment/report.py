@@ -12,13 +12,14 @@ from bayesbandit.core import Belief, Joint, Policy
 from bayesbandit.data import checks, tables
 from bayesbandit.data.logs import AnalysisWarning
 from bayesbandit.experiment.actions import best_actions
-from bayesbandit.experiment.deployment import Deployment, PolicyState, is_single, modelled
+from bayesbandit.experiment.deployment import Deployment, PolicyState
 from bayesbandit.experiment.recorder import Learner
 from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
 from bayesbandit.models import BetaBernoulli, Model, NormalInverseGamma, Posterior, observations
 from bayesbandit.models.summary import summarise
-from bayesbandit.policies import BeliefPolicy, Discounted, Greedy
+from bayesbandit.policies import Discounted, Greedy
+from bayesbandit.policies.learning import believers, model_of
 from bayesbandit.spaces import TopK
 from bayesbandit.storage.ledger import Ledger
 
@@ -30,7 +31,7 @@ _SUSPECT_RUN = 20  # rewards, with none of 0, after which the zeros look unrepor
 
 
 class Report:
-    """It holds until the ledger's next call."""
+    """Summaries and plots of an experiment, as it stands until the ledger's next call."""
 
     def __init__(self, ledger: Ledger, learner: Learner) -> None:
         self.ledger, self.learner, self.labels = ledger, learner, learner.setup.labels
@@ -73,18 +74,15 @@ class Report:
     ) -> tuple[pd.DataFrame, Joint]:
         deployment, state = self._fitted
         belief, active = deployment.belief(state), self.ledger.active
-        if any(
-            held.engine.refit_every for held in fitting.particles(belief)
-        ):  # its draws are stale
-            with lanes.settings():
-                belief = fitting.settled(belief, self._keys)[0]
+        with lanes.settings():
+            belief = fitting.refreshed(belief, self._keys)
         arguments = belief, deployment.layout, self._keys(2, 0), self._context(x), level
         space = (self.learner.deployment or deployment).space
-        needs_draws = needs_draws or not is_single(space)
+        needs_draws = needs_draws or not space.is_single
         table, joint = summarise(
             *arguments, control=control, available=active, needs_draws=needs_draws
         )
-        if not is_single(space):
+        if not space.is_single:
             table = table.assign(
                 prob_best=best_actions(space, active, joint)[0], expected_loss=np.nan
             )
@@ -95,8 +93,8 @@ class Report:
     @cached_property
     def posterior(self) -> Posterior:
         deployment, state = self._fitted
-        binding, rows, features = deployment.binding, self.rows, self.learner.setup.features
-        owner: Any = modelled(self.learner.policy)
+        binding, rows, policy = deployment.binding, self.rows, self.learner.policy
+        model = model_of(policy)
         if binding is None:
             raise ValueError(
                 "A belief of your own has no latents to draw. Use summary() or plot(), or write it "
@@ -109,12 +107,11 @@ class Report:
             x = None if binding.program.x_shape is None else rows["x"]
             data = Columns(rows["arm"].astype("int32"), x, observations.filled(binding, rewards))
         return Posterior(
+            model or self._standard_model(),
             binding,
             deployment.belief(state),
-            "auto" if owner is None else owner.inference,
+            believers(policy)[0].inference if model else "auto",
             self.learner.setup.seed,
-            features and features.names,
-            partial(owner.model.conflict, binding) if owner else lambda sample: None,
             data,
             self.counts if data is None else None,
         )
@@ -180,12 +177,13 @@ class Report:
         ]
         deployment = self.learner.deployment
         if deployment is None or (
-            deployment.layout.x_shape is not None
+            deployment.layout.schema is not None
             and (deployment.binding or _has_own_belief(self.learner.policy))
         ):
             counts = {"n": self.counts, "pending": self.pending}
             return lines, pd.DataFrame(counts, tables.arm_index(self.labels))
-        lines += ["Zeros seem to be unreported: see close_pending()."] * self.lacks_zeros
+        if self.lacks_zeros:
+            lines.append("Zeros seem to be unreported: see close_pending().")
         return lines, self.summarised(None, 0.95)[0]
 
     @property
@@ -198,8 +196,8 @@ class Report:
     @cached_property
     def _fitted(self) -> tuple[Any, PolicyState]:
         """The policy's own model or belief, or else a standard one, with its state."""
-        policy, setup, deployment, state = self.learner
-        if modelled(policy) is not None or (deployment and _has_own_belief(policy)):
+        policy, setup, deployment, state, _ = self.learner
+        if model_of(policy) is not None or (deployment and _has_own_belief(policy)):
             if deployment is None:
                 raise ValueError("The model needs features, and has seen none yet. Pass x=.")
             return deployment, state
@@ -226,18 +224,16 @@ class Report:
         return NormalInverseGamma(centre, 0.01 * noise / (noise + between), 1, noise)
 
     def _context(self, x: Any) -> Any:
-        deployment, features = self._fitted[0], self.learner.setup.features
-        layout, rows = deployment.layout, self.ledger.rows
-        if x is None and layout.x_shape is not None and len(rows):
-            if features and features.per_arm:
+        layout, rows = self._fitted[0].layout, self.ledger.rows
+        if x is None and layout.schema is not None and len(rows):
+            if layout.schema.per_arm:
                 raise ValueError(
                     "The arms have features of their own. Pass x=, with a row for each."
                 )
             return observations.Population(rows["x"], np.maximum(rows["count"], 1))
-        are_visitors = bool(features and features.per_arm is False)
-        return observations.read_context(layout, x, features and features.names, are_visitors)
+        return observations.as_context(layout, observations.read_comparison(layout, x))
 
 
 def _has_own_belief(policy: Policy) -> bool:
-    given = (part.model for part in policy.parts() if isinstance(part, BeliefPolicy))
+    given = (part.model for part in believers(policy))
     return any(isinstance(belief, Belief) and belief.is_posterior for belief in given)

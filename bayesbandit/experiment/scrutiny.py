@@ -1,6 +1,5 @@
 """Hold a live policy's prior, and any proof of conjugacy, against the rewards so far."""
 
-import jax
 import numpy as np
 
 from bayesbandit.backend import threefry
@@ -9,7 +8,7 @@ from bayesbandit.experiment.deployment import Deployment
 from bayesbandit.experiment.recorder import Recorder
 from bayesbandit.models import Model, guard
 from bayesbandit.models.conflicts import Conflict, Sample, Schedule
-from bayesbandit.policies.learning import assuming_scale, conflict_of
+from bayesbandit.policies.learning import assuming_scale, conflict_of, with_models
 
 _ADVICE = (
     "{}, and pass it to refit(), within its policy if it is not a model. Every reward is recorded."
@@ -17,7 +16,7 @@ _ADVICE = (
 
 
 class Scrutiny:
-    """Rewards are always recorded. A default that they contradict stops the next decision."""
+    """The checks that come before a decision. They never keep a reward from being recorded."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -39,7 +38,7 @@ class Scrutiny:
 
     def look(self, thorough: bool = False) -> None:
         """Look at the rows if that is due, and warn of a prior that the user chose."""
-        policy, _, deployment, state = self._recorder.learner
+        policy, _, deployment, state, _ = self._recorder.learner
         if deployment is not self._deployment:
             self._deployment, self._schedule, self._rows_seen = deployment, Schedule(), 0
             self._refusal, self._has_warned = None, False
@@ -65,7 +64,7 @@ class Scrutiny:
     def _guard(self, rows: np.ndarray) -> None:
         """Refit without the proof, if the rows contradict it."""
         recorder = self._recorder
-        policy, setup, deployment, state = recorder.learner
+        policy, setup, deployment, state, _ = recorder.learner
         if deployment.binding is None or not deployment.binding.guards_proof:
             return
         pulls = deployment.as_rows(
@@ -73,7 +72,5 @@ class Scrutiny:
         )
         key = threefry.key_words(setup.seed, 4)
         if not guard.confirms_proof(deployment.binding, deployment.belief(state), pulls, key):
-            doubted = jax.tree.map(
-                lambda p: p.without_proof() if isinstance(p, Model) else p, policy
-            )
+            doubted = with_models(policy, Model.without_proof)
             recorder.learner = recorder.refitted(doubted, setup)._replace(setup=setup)

@@ -1,5 +1,6 @@
 """Whether a live experiment has shown enough to stop."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,6 @@ from bayesbandit.designs.cells import Basis
 from bayesbandit.designs.evidence import Evidence
 from bayesbandit.designs.stopping import CONSTANT_RATES, StopRule
 from bayesbandit.experiment.actions import best_actions
-from bayesbandit.experiment.deployment import is_single
 from bayesbandit.experiment.forecast import forecast
 from bayesbandit.experiment.reading import Readers, ReadRows, Survey
 from bayesbandit.experiment.recorder import Learner
@@ -26,7 +26,7 @@ class Recommendation(NamedTuple):
     """
 
     stop: bool
-    arm: Any
+    arm: Hashable | list[Hashable]
     reason: str
     visitors: float | None = None
 
@@ -85,19 +85,12 @@ def by_rule(
 def _fitting(rule: StopRule, ledger: Ledger, learner: Learner, survey: Survey) -> StopRule:
     """The rule, with the bounds that the model or the rewards imply."""
     deployment = learner.deployment
-    if len(deployment.sites) > 1:
-        raise ValueError("A StopRule needs rewards with one part. Use max_loss=.")
-    if deployment.binding and deployment.binding.program.overrides_mean:
-        raise ValueError(
-            "A StopRule compares mean rewards, but this model values arms by its 'expected_reward' "
-            "site. Use max_loss=."
-        )
-    if not is_single(deployment.space):
+    fitted = rule.for_problem(deployment.problem, "Use max_loss=.")
+    if not deployment.space.is_single:
         raise ValueError("A StopRule names one arm, but an action has several. Use max_loss=.")
     if rule.bounds and not rule.bounds[0] <= survey.low <= survey.high <= rule.bounds[1]:
         rule.check_bounds(ledger.rows["reward"][:, 0], ledger.rows["id"])
-    rule = rule.for_rewards(deployment.support)
-    return rule.for_rewards(Support(0, 1)) if survey.is_binary and survey.high == 1 else rule
+    return fitted.for_rewards(Support(0, 1)) if survey.is_binary and survey.high == 1 else fitted
 
 
 def _basis(ledger: Ledger, survey: Survey, is_deterministic: bool, context_free: Any) -> Basis:
@@ -149,7 +142,7 @@ def by_loss(report: Report, most: float, context_free: bool | None) -> Recommend
         )
     table, joint = report.summarised(None, 0.95)
     best: Any
-    if is_single(report.learner.deployment.space):
+    if report.learner.deployment.space.is_single:
         losses = table["expected_loss"].where(report.ledger.active).to_numpy()
         best, loss = report.labels[np.nanargmin(losses)], np.nanmin(losses)
     else:

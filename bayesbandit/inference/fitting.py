@@ -1,7 +1,6 @@
 """Feed rows of real data to a belief, or to a policy that holds one. Use it in 64-bit mode."""
 
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.backend import lanes, threefry
-from bayesbandit.core import Belief, Policy, Rows
+from bayesbandit.core import Belief, Policy, Rows, total_cost
+from bayesbandit.data import checks
 from bayesbandit.inference import SVI, FitWarning, modes
 from bayesbandit.inference.particles import Particles
-from bayesbandit.inference.weighted import density_error
+from bayesbandit.inference.weighted import broken_densities, check_densities
 
 Fitted = TypeVar("Fitted", Belief, Policy)
 Keys = Callable[[int, int], np.ndarray]
@@ -35,14 +35,14 @@ def started(fitted: Fitted, key: np.ndarray) -> Fitted:
     return _each(_checked(_reset(fitted.as_arrays(), key)), searching)
 
 
-def particles(fitted: Fitted) -> list[Particles]:
+def _particles(fitted: Fitted) -> list[Particles]:
     """The approximate posteriors that a fitted is or holds."""
     return [part for part in fitted.parts() if isinstance(part, Particles)]
 
 
 def rows_at_once(fitted: Fitted, least_width: int = 1) -> int:
     """A power of 4: how many rows an exact update should take."""
-    width = max([least_width, *(p.width for p in fitted.parts() if isinstance(p, Belief))])
+    width = max(least_width, total_cost(fitted).width)
     return 4 ** (max(_CELLS_AT_ONCE // width, 1).bit_length() - 1 >> 1)
 
 
@@ -75,7 +75,7 @@ def padded(rows: Rows, size: int) -> Rows:
 
 def absorb(fitted: Fitted, rows: Rows, keys: Keys) -> tuple[Fitted, list[str]]:
     """The fitted after `rows`, which are all valid, and what may be wrong with its fit."""
-    beliefs, size = particles(fitted), len(rows.arm)
+    beliefs, size = _particles(fitted), len(rows.arm)
     if not beliefs:
         step = rows_at_once(fitted)
         for number, first in enumerate(range(0, size, step)):
@@ -113,13 +113,27 @@ def settled(belief: Belief, keys: Keys) -> tuple[Belief, list[str]]:
     return refitted, _troubles(refitted)
 
 
-def warn(model: str, troubles: list[str], stacklevel: int) -> None:
+def refreshed(belief: Belief, keys: Keys) -> Belief:
+    """The belief with all its rows in its draws, even if it refits only every so many."""
+    is_stale = any(held.engine.refit_every for held in _particles(belief))
+    return settled(belief, keys)[0] if is_stale else belief
+
+
+def sampler_report(belief: Belief) -> tuple[int, dict[str, np.ndarray]]:
+    """How many chains a belief's draws come from, and their statistics under ArviZ's names."""
+    if not isinstance(belief, Particles):
+        return 1, {}
+    statistics = belief.engine.statistics(belief.state) if belief.history.filled else {}
+    statistics = statistics | {"lp": lanes.jit(Particles.log_densities)(belief)}
+    return belief.engine.count_chains(), jax.device_get(statistics)
+
+
+def warn(model: str, troubles: list[str]) -> None:
     if troubles:
-        warnings.warn(
+        checks.warn(
             f"The posterior of {model} may be wrong: {'; '.join(troubles)}. Check the model's "
             "priors and scales against the data, or compare another engine.",
             FitWarning,
-            stacklevel=stacklevel + 1,
         )
 
 
@@ -140,7 +154,7 @@ def _at_best_mode(fitted: Fitted, blank: Rows, keys: Keys) -> tuple[Fitted, list
         return belief
 
     fitted = _each(fitted, moved)
-    is_due = any(belief.demanded for belief in particles(fitted))
+    is_due = any(belief.demanded for belief in _particles(fitted))
     return _refitted(fitted, blank, keys) if is_due else fitted, troubles
 
 
@@ -152,7 +166,7 @@ def _refitted(fitted: Fitted, blank: Rows, keys: Keys) -> Fitted:
 
 def _troubles(fitted: Fitted) -> list[str]:
     """What went wrong in the refits that have just been made."""
-    fresh = [belief for belief in particles(fitted) if belief.pending == 0]
+    fresh = [belief for belief in _particles(fitted) if belief.pending == 0]
     return [text for b in fresh for name, text in b.engine.troubles.items() if b.latest[name]]
 
 
@@ -166,8 +180,7 @@ def _each(fitted: Fitted, change: Callable[[Particles], Particles]) -> Fitted:
 def _checked(fitted: Fitted) -> Fitted:
     """The fitted as NumPy arrays, which keep their precision outside 64-bit mode."""
     fitted = jax.device_get(fitted)
-    if (error := density_error(fitted.diagnostics())) is not None:
-        raise error
+    check_densities(broken_densities(fitted))
     return fitted
 
 

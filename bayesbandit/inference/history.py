@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesbandit.core import Rows
+from bayesbandit.core.component import Leaf
 from bayesbandit.tracing import Program
 
 LONGEST_CHUNK = 255
@@ -17,8 +18,8 @@ _VALUES_PER_ARM = 64
 class Columns(NamedTuple):
     """Rows as a program takes them, with rewards by site name."""
 
-    arm: Any
-    x: Any
+    arm: Leaf
+    x: Leaf
     reward: dict[str, Any]
 
     @classmethod
@@ -37,10 +38,10 @@ class History(NamedTuple):
     """
 
     columns: Columns
-    counts: Any
-    filled: Any
-    recent: Any
-    oldest: Any = None
+    counts: Leaf
+    filled: Leaf
+    recent: Leaf
+    oldest: Array | None = None
 
     @classmethod
     def empty(cls, program: Program, rows: int) -> "History":

@@ -29,6 +29,8 @@ _TOLERANCE = 0.01  # the distance left to the mode, in posterior standard deviat
 
 
 class _Climb(NamedTuple):
+    """The state of Newton's method. `root` is that of the covariance at `position`."""
+
     position: Array
     root: Array
     distance: Array

@@ -35,14 +35,14 @@ class ModeSearch(NamedTuple):
     prior: np.ndarray
     rows: np.ndarray
 
-    def conflicts(self, positions: np.ndarray) -> bool:
+    def conflicts(self, positions: Array) -> bool:
         """Whether any latent has moved far into its prior's tail, given draws `[D, P]`."""
         low, middle, high = self.prior
         moved = np.abs(np.median(positions, axis=1) - middle)
         return len(moved) <= _MOST_LATENTS and bool((moved > _CONFLICT * (high - low) / 2).any())
 
 
-def quantiles(positions: np.ndarray) -> np.ndarray:
+def quantiles(positions: Array) -> np.ndarray:
     """The median of draws `[D, P]`, and about one sd either side."""
     return np.quantile(positions, [0.16, 0.5, 0.84], axis=1)
 

@@ -20,18 +20,24 @@ _PARTICLES_PER_DENSE_AXIS = 8
 
 
 class Moved(NamedTuple):
+    """Particles after their moves, and whether they forgot where they started."""
+
     positions: Array
     step_size: Array
     mixed: Array
 
 
 class _Particles(NamedTuple):
+    """Positions, with the log density and its gradient at each."""
+
     position: Array
     density: Array
     gradient: Array
 
 
 class _Progress(NamedTuple):
+    """The state of the loop over moves."""
+
     particles: _Particles
     step_size: Array
     moves: Array

@@ -34,6 +34,8 @@ _STATISTICS = {
 
 
 class _Attempt(NamedTuple):
+    """One run of the chains."""
+
     number: Array
     starts: Array
     draws: Array

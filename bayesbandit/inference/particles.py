@@ -1,6 +1,6 @@
 """A posterior held as weighted draws, which an engine refreshes when the weights wear thin."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,11 @@ from jax import Array, lax
 
 from bayesbandit import random
 from bayesbandit.backend.lanes import over_keys, over_particles
-from bayesbandit.core import Rows
+from bayesbandit.core import Cost, Rows
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.inference.engine import Cloud, Engine, Fit, Unabsorbed
 from bayesbandit.inference.history import Columns, History
+from bayesbandit.inference.modes import ModeSearch
 from bayesbandit.inference.target import CLOUD_CHUNK, Target
 from bayesbandit.inference.weighted import WeightedDraws, broken_sites, faded
 from bayesbandit.tracing import Latents, Program
@@ -39,27 +41,35 @@ class Particles(WeightedDraws):
     """
 
     program: Program
-    cloud: Any
-    broken: Any
+    cloud: Cloud
+    broken: dict[str, Array]
     coordinates: Coordinates
     engine: Engine
     history: History
     state: Any
-    pending: Any
-    demanded: Any
-    latest: Any
+    pending: float | Array
+    demanded: Leaf
+    latest: dict[str, Array]
     counts: Any
-    kept: Any
-    evidence: Any
-    search: Any
-    iterative: ClassVar[bool] = True
+    kept: Array
+    evidence: Array
+    search: ModeSearch
 
     def __init__(self, coordinates: Coordinates, engine: Engine, rows: int) -> None:
         """The prior, with room for `rows` rows. `reset` draws its cloud."""
         self.program, self.coordinates, self.engine = coordinates.program, coordinates, engine
-        self.history, self.cloud, self.broken = History.empty(self.program, rows), None, None
+        self.history, self.cloud, self.broken = (
+            History.empty(self.program, rows),
+            UNPREPARED,
+            UNPREPARED,
+        )
         self.pending, self.demanded = 0.0, False
-        self.state = self.latest = self.counts = self.kept = self.evidence = self.search = None
+        self.state = self.latest = self.counts = self.kept = self.evidence = self.search = (
+            UNPREPARED
+        )
+
+    def cost(self) -> Cost:
+        return Cost(width=self.engine.draws or 1, draws=self.engine.draws or 1, is_iterative=True)
 
     def reset(self, key: Array) -> Self:
         draw_key, engine_key, factor_key = random.split(key, 3)
@@ -131,7 +141,10 @@ class Particles(WeightedDraws):
         return self.replace(kept=factor * self.kept)
 
     def diagnostics(self) -> dict[str, Array]:
-        return self.counts | super().diagnostics()
+        return self.counts
+
+    def parameter_draws(self, key: Array, count: int) -> tuple[Latents, Array]:
+        return over_particles(self.latents_at, self.cloud.positions), self.cloud.weights
 
     def with_room(self, rows: int) -> Self:
         """A belief that can take `rows` more rows."""
@@ -169,6 +182,7 @@ class Particles(WeightedDraws):
     def _absorb(self, key: Array, news: Any, terms: Array, demanded: Any) -> Self:
         """Take in evidence whose log, by site and draw, is `terms`."""
         belief, gain = self._noting_faults(self._evidence_sites, terms)
+        due: Array | bool
         if self.engine.refit_every is None:
             kept = self.cloud.reweighted(gain)
             due = kept.effective_share < self.engine.refit_below

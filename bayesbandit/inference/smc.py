@@ -26,6 +26,8 @@ _STAGE_SHARE = 0.7  # of `refit_below`: the effective share that one tempering s
 
 
 class _Stage(NamedTuple):
+    """The state of tempering: a `cloud` that holds the new rows to this `power`."""
+
     key: Array
     cloud: Cloud
     gain: Array

@@ -42,6 +42,8 @@ class _Guide(NamedTuple):
 
 
 class _Descent(NamedTuple):
+    """The state of the optimiser."""
+
     parameters: guides.Parameters
     optimiser_state: Any
     pace: Array

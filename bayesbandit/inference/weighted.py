@@ -1,7 +1,7 @@
 """Posteriors that are a set of weighted points in a model's latent space."""
 
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -9,34 +9,33 @@ import jax.numpy as jnp
 from jax import Array
 
 from bayesbandit import random
-from bayesbandit.backend.lanes import over_particles
-from bayesbandit.beliefs import marginals
-from bayesbandit.core import Belief, Context, Joint, Rows
+from bayesbandit.backend.lanes import over_keys, over_particles
+from bayesbandit.core import Belief, Component, Context, Cost, Draws, Joint, Rows
+from bayesbandit.core.component import Leaf
 from bayesbandit.inference.engine import Cloud
 from bayesbandit.inference.history import Columns
 from bayesbandit.inference.target import weighted_likelihood
 from bayesbandit.tracing import Latents, ModelError, Program
 from bayesbandit.tracing.program import log_density, plausible
 
-NOT_FINITE = "not finite at site "
-"""The start of a diagnostic's name that reports a broken density."""
-
 _STRAY_SHARE = 0.01  # of the weight may fall on NaN, from overflow in a vague prior's tails
 
 
 class WeightedDraws(Belief):
-    """`broken` says, by site name, whether that site's density has stopped being a number."""
+    """A belief that is a `cloud` of weighted values of a model's latents.
+
+    `broken` says, by site name, whether that site's density has stopped being a number.
+    """
 
     program: eqx.AbstractVar[Program]
-    cloud: eqx.AbstractVar[Any]
-    broken: eqx.AbstractVar[Any]
+    cloud: eqx.AbstractVar[Cloud]
+    broken: eqx.AbstractVar[dict[str, Array]]
+
+    def cost(self) -> Cost:
+        return Cost(width=self.cloud.log_weights.size, draws=self.cloud.log_weights.size)
 
     @abstractmethod
     def latents_at(self, position: Array) -> Latents: ...
-
-    @property
-    def width(self) -> int:
-        return self.cloud.log_weights.size
 
     def latents(self, key: Array) -> Latents:
         """One draw of the model's latents."""
@@ -51,11 +50,14 @@ class WeightedDraws(Belief):
 
         return Joint(over_particles(expected, self.cloud.positions), self.cloud.weights)
 
-    def marginals(self, context: Context) -> marginals.Draws:
-        return marginals.Draws(*self.joint(None, context), complete=not self.iterative)
+    def marginals(self, context: Context) -> Draws:
+        return Draws(*self.joint(None, context), complete=not self.cost().is_iterative)
 
-    def diagnostics(self) -> dict[str, Array]:
-        return {f"{NOT_FINITE}{name!r}": broken for name, broken in self.broken.items()}
+    def many_draws(self, key: Array, context: Context, count: int) -> Joint:
+        return self.joint(key, context)
+
+    def parameter_draws(self, key: Array, count: int) -> tuple[Latents, Array]:
+        return over_keys(self.latents, key, count), jnp.full(count, 1 / count)
 
     @property
     def _is_broken(self) -> Array:
@@ -94,25 +96,30 @@ def faded(evidence: Array, factor: Array) -> Array:
     return jnp.where(jnp.isfinite(evidence), (factor - 1) * evidence, 0)
 
 
-def density_error(diagnostics: dict[str, Any], where: str = "") -> ModelError | None:
-    """The error to raise if any of a belief's diagnostics reports a broken density."""
-    for name, value in diagnostics.items():
-        if name.startswith(NOT_FINITE) and value.any():
-            return ModelError(
-                f"The model's density is {name}{where}: it is NaN, or the data are impossible at "
-                "every draw. Check that the site's parameters are valid for all values of the "
-                "latents, and that it can produce these rewards."
+def broken_densities(component: Component) -> dict[str, Array]:
+    """By site name, whether a density that some belief in `component` holds has broken."""
+    beliefs = (part for part in component.parts() if isinstance(part, WeightedDraws))
+    return {site: flag.any() for belief in beliefs for site, flag in belief.broken.items()}
+
+
+def check_densities(broken: dict[str, Array], where: str = "") -> None:
+    """Raise if `broken_densities` found any."""
+    for site, flags in broken.items():
+        if flags.any():
+            raise ModelError(
+                f"The model's density is not finite at site {site!r}{where}: it is NaN, or the "
+                "data are impossible at every draw. Check that the site's parameters are valid for "
+                "all values of the latents, and that it can produce these rewards."
             )
-    return None
 
 
 class Hypotheses(WeightedDraws):
     """Bayes' rule on one latent with finitely many values."""
 
     program: Program
-    cloud: Any
-    broken: Any
-    log_prior: Any
+    cloud: Cloud
+    broken: dict[str, Leaf]
+    log_prior: Array
 
     def __init__(self, program: Program) -> None:
         self.program = program

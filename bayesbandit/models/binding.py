@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesbandit.backend import lanes
+from bayesbandit.backend import lanes, plain
 from bayesbandit.beliefs.exact import exact_belief
 from bayesbandit.core import Belief
 from bayesbandit.data import checks
+from bayesbandit.data.features import Wanted
 from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Schema
 from bayesbandit.inference import NUTS, SMC, SVI, Engine, Laplace
 from bayesbandit.inference.particles import Particles
 from bayesbandit.inference.weighted import Hypotheses
@@ -21,10 +23,11 @@ from bayesbandit.tracing import (
     ModelError,
     NotConjugate,
     Program,
+    Source,
     distributions,
     find_conjugacy,
 )
-from bayesbandit.tracing.conjugacy import Place
+from bayesbandit.tracing.conjugacy import Places
 from bayesbandit.tracing.coordinates import Coordinates
 from bayesbandit.tracing.program import plausible
 
@@ -48,19 +51,28 @@ class Layout(NamedTuple):
 
     name: str
     labels: Labels
-    x_shape: tuple[int, ...] | None
-    x_per_arm: bool
+    schema: Schema | None
     program: Program | None = None
-    places: tuple[Place, ...] | None = None
+    places: Places | None = None
+
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted() if self.program is None else wanted_by(self.program.source)
+
+
+def wanted_by(source: Source) -> Wanted:
+    """A function that takes `x` gets every column, whichever others it names."""
+    return Wanted(() if source.takes("x") else source.features, source.levels)
 
 
 class Binding:
-    """Make one in 64-bit mode."""
+    """A model's `program` for some arms and features, and its `proof` of conjugacy if it has one.
 
-    def __init__(
-        self, checked: CheckedProgram, labels: Labels, x_per_arm: bool, is_ours: bool
-    ) -> None:
-        self.x_per_arm, self._is_ours = x_per_arm, is_ours
+    Make one in 64-bit mode.
+    """
+
+    def __init__(self, checked: CheckedProgram, labels: Labels, is_ours: bool) -> None:
+        self.schema, self._is_ours = checked.program.schema, is_ours
         self.checked, self.program, self.labels = checked, checked.program, labels
         self.sites = tuple(site.name for site in self.program.observed)
         self.has_hypotheses = any(site.discrete for site in self.program.latents)
@@ -70,12 +82,15 @@ class Binding:
             self.proof = find_conjugacy(self.program)
         except NotConjugate as reason:
             self.obstacle = str(reason)
+        except (KeyError, AttributeError) as error:
+            self.obstacle = "its traced operations could not be read"
+            plain.report(error, "No model is updated exactly.")
 
     @property
     def layout(self) -> Layout:
         program, places = self.program, self.proof.places if self.proof else None
         name = program.source.name
-        return Layout(name, self.labels, program.x_shape, self.x_per_arm, program, places)
+        return Layout(name, self.labels, self.schema, program, places)
 
     @property
     def guards_proof(self) -> bool:

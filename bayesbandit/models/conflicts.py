@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks
 from bayesbandit.inference import FitWarning
 from bayesbandit.tracing import ModelError
@@ -35,8 +36,8 @@ class Sample(NamedTuple):
     arm: np.ndarray
     reward: np.ndarray
     x: Any = None
-    count: Any = 1.0
-    variance: Any = 0.0
+    count: Leaf = 1.0
+    variance: np.ndarray | float = 0.0
 
 
 class Misfit(NamedTuple):

@@ -9,7 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from bayesbandit.backend import lanes, threefry
-from bayesbandit.data import checks, tables
+from bayesbandit.data import checks
+from bayesbandit.data.labelling import Labels
 from bayesbandit.inference.history import Columns
 from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Latents, Program, axes
@@ -20,16 +21,14 @@ _SAMPLE_DIMS = ("chain", "draw")
 
 
 class Exporter:
-    """Use it in 64-bit mode."""
+    """Makes ArviZ's groups from draws of the latents. Use it in 64-bit mode."""
 
     def __init__(
-        self, binding: Binding, latents: Any, chains: int, key: Any, x_names: tables.Names
+        self, binding: Binding, latents: dict[str, np.ndarray], chains: int, key: np.ndarray
     ) -> None:
         self.program, self.latents, self.chains = binding.program, latents, chains
-        self.key, self.x_names = key, x_names
-        self.labels = pd.Index(list(binding.labels), tupleize_cols=False).to_numpy()
-        if self.labels.dtype == object:  # a netCDF file holds only numbers or only text
-            self.labels = np.array([str(label) for label in binding.labels], object)
+        self.key = key
+        self.labels = _coordinate(binding.labels)
         self.count = len(next(iter(latents.values())))
 
     def as_posterior(
@@ -64,9 +63,11 @@ class Exporter:
 
     def _parameters(self) -> xr.Dataset:
         values = jax.device_get(_derived(self.program, self.latents))
-        dims = axes.dimension_names(self.program, {k: v[0] for k, v in self.latents.items()})
+        first = {name: draws[0] for name, draws in self.latents.items()}
+        dims, labels = axes.dimension_names(self.program, first)
         dataset = self._dataset({name: (dims[name], value) for name, value in values.items()})
-        return dataset.assign_coords(arm=self.labels) if "arm" in dataset.dims else dataset
+        coordinates = {"arm": self.labels} | {k: _coordinate(v) for k, v in labels.items()}
+        return dataset.assign_coords({k: v for k, v in coordinates.items() if k in dataset.dims})
 
     def _pointwise(self, data: Columns) -> tuple[xr.Dataset, xr.Dataset]:
         cells = self.count * data.arm.size * len(self.program.observed)
@@ -98,9 +99,31 @@ class Exporter:
         return dataset.assign_coords(row=np.arange(arm.size), row_arm=("row", self.labels[arm]))
 
     def _features(self, arm: np.ndarray, x: np.ndarray) -> xr.Dataset:
-        dims = ["feature"] if x.ndim == 2 else [f"x_dim_{axis}" for axis in range(x.ndim - 1)]
+        schema, source = self.program.schema, self.program.source
+        assert schema is not None
+        if not source.takes("x"):
+            columns = schema.table(x)
+            labelled = {
+                k: _coordinate(tuple(v)) if isinstance(v, pd.Categorical) else v
+                for k, v in columns.items()
+            }
+            return self._by_row(arm, {name: ("row", values) for name, values in labelled.items()})
+        x, schema = (
+            (schema.indicators(x), schema.with_indicators()) if source.encodes else (x, schema)
+        )
+        dims = [axes.COLUMNS] if x.ndim == 2 else [f"x_dim_{axis}" for axis in range(x.ndim - 1)]
         dataset = self._by_row(arm, {"x": (("row", *dims), x)})
-        return dataset.assign_coords(feature=list(self.x_names)) if self.x_names else dataset
+        return (
+            dataset.assign_coords({axes.COLUMNS: list(schema.headings)})
+            if schema.headings
+            else dataset
+        )
+
+
+def _coordinate(labels: Labels) -> np.ndarray:
+    """A netCDF file holds only numbers or only text."""
+    values = pd.Index(list(labels), tupleize_cols=False).to_numpy()
+    return np.array([*map(str, labels)], object) if values.dtype == object else values
 
 
 @lanes.jit

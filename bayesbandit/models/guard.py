@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 1024
 
 def confirms_proof(binding: Binding, belief: Belief, rows: Rows, key: np.ndarray) -> bool:
     """False if, at a draw from an exact `belief`, the model gives some row another likelihood."""
-    if not (binding.guards_proof and isinstance(belief, Conjugate)):
+    if not binding.guards_proof or belief.cost().is_iterative:
         return True
     assert binding.proof is not None
     size = min(_ROWS_AT_ONCE, fitting.rows_at_once(belief))

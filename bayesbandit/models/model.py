@@ -1,41 +1,48 @@
 """A user's NumPyro function as a prior, and as an environment."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self
 
-import jax
 import numpy as np
 import pandas as pd
 
 from bayesbandit.backend import lanes
-from bayesbandit.core import Belief, Environment, Problem, Space
-from bayesbandit.data import checks, labelling, tables
+from bayesbandit.core import Belief, Environment, Problem, Simulable, Space
+from bayesbandit.data import checks, features, labelling
+from bayesbandit.data.features import Wanted
 from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Schema
 from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.generative import Generative
-from bayesbandit.models.binding import Binding, check_inference
+from bayesbandit.models import observations
+from bayesbandit.models.binding import Binding, check_inference, wanted_by
 from bayesbandit.models.conflicts import Conflict, Sample
 from bayesbandit.models.posterior import Posterior
-from bayesbandit.tracing import Source, check_contract, check_signature
+from bayesbandit.tracing import ModelError, Source, check_contract, check_signature
 from bayesbandit.tracing.captured import with_own_arrays
+from bayesbandit.tracing.signature import named_features
 
 
-class Model:
+class Model(Simulable):
     """A NumPyro function that describes a bandit.
 
     Parameters
     ----------
     fn
-        `fn(arm, x=None, reward=None, **params)`, called on N rows; `x` may be left out. `arm` holds
-        indices from 0, and the site "reward" observes `reward`. Arms are ranked by that site's
-        mean, or by a deterministic site "expected_reward" if there is one.
+        `fn(arm, age, region, reward=None, **params)`, called on N rows. `arm` holds indices from 0,
+        and the site "reward" observes `reward`. Any other argument with no default is a feature,
+        taken by name from a table; `x` gets all of them as one array. Arms are ranked by the
+        reward's mean, or by a deterministic site "expected_reward" if there is one.
     arms
         The number of arms, or their labels.
     params
         Keyword arguments for `fn`. Floats and arrays are traced, so `with_params` can change them
         without compiling again.
+    levels
+        For each feature that is text or a category, its labels in the order of the codes that `fn`
+        gets. The default is a categorical column's own order, or else the first table's, sorted.
 
     Examples
     --------
@@ -51,7 +58,12 @@ class Model:
     _trusts_proof = True
 
     def __init__(
-        self, fn: Callable[..., Any], arms: Any, params: Mapping[str, Any] | None = None
+        self,
+        fn: Callable[..., Any],
+        arms: Any,
+        params: Mapping[str, Any] | None = None,
+        *,
+        levels: Mapping[str, Any] | None = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a NumPyro function, but it is {checks.brief(fn)}.")
@@ -60,7 +72,9 @@ class Model:
         self.fn = fn
         self.labels: Labels | None = labelling.labels(arms)
         self.params: dict[str, Any] = {}
-        self._source = Source(with_own_arrays(fn, snapshot=True), {})
+        self._source = Source(
+            with_own_arrays(fn, snapshot=True), {}, (), features.checked_levels(levels)
+        )
         self._set_params(params or {})
 
     def with_params(self, **changes: Any) -> Self:
@@ -81,7 +95,7 @@ class Model:
         reward
             Each row's reward; a dict or DataFrame by site name if the model observes several.
         x
-            Each row's features, if the model takes any.
+            Each row's features, if the model takes any: a table, a dict of columns or an array.
         inference
             "auto" is exact where possible and otherwise "smc". The others are "conjugate", "nuts",
             "svi", "laplace", or an engine with settings, such as `SMC(particles=8192)`.
@@ -103,7 +117,7 @@ class Model:
         self,
         truth: Mapping[str, Any] | None = None,
         *,
-        context: Callable[[jax.Array], Any] | None = None,
+        context: Any = None,
         space: Space | None = None,
     ) -> Environment:
         """An environment that draws its rewards from this model.
@@ -114,18 +128,21 @@ class Model:
             Values by latent site, each in the site's shape or with one row for each replicate. The
             other latents are drawn from the prior, anew for each replicate.
         context
-            For a model that takes `x`, a function from a random key to one round's features: `[d]`
-            for all arms, or `[K, d]` with a row for each.
+            For a model that takes features: a table of visitors, one of whom is drawn for each
+            round; or `function(key)` or `function(key, round)`. That gives `[d]` for all arms,
+            `[K, d]` with a row for each, or a dict by name, in which `[K]` is a value for each arm
+            and a category is a code.
         space
             The actions allowed.
         """
         labels = self._required_labels("to serve as an environment")
-        contexts = None
-        if context is None:
-            binding = self._bind(labels, None, True, "Use model.environment(context=...).")
-        else:
-            contexts = Contexts(context, len(labels))
-            binding = self._bind(labels, contexts.shape, contexts.per_arm)
+        contexts = None if context is None else Contexts(context, len(labels), self.wanted)
+        schema = None if contexts is None else contexts.schema
+        binding = self.bound(labels, schema, "Use model.environment(context=...).")
+        if contexts is not None and contexts.table is not None:
+            observations.check_indices(
+                binding.program, np.zeros(len(contexts.table)), contexts.table
+            )
 
         def as_first_read() -> Environment:
             return self.as_first_read().environment(truth, context=context, space=space)
@@ -148,12 +165,17 @@ class Model:
         """This model, checked for a problem's arms and features."""
         self._check_arms(problem.labels)
         fix = "Pass x=." if problem.live else "Use an environment that has features."
-        return self._bind(self.labels or problem.labels, problem.x_shape, problem.x_per_arm, fix)
+        return self.bound(self.labels or problem.labels, problem.schema, fix)
 
     @property
     def takes_features(self) -> bool:
-        """Whether the function has an argument `x`."""
-        return self._source.takes("x")
+        """Whether the function names any features, or has an argument `x`."""
+        return self._source.takes_features
+
+    @property
+    def wanted(self) -> Wanted:
+        """The columns that it takes from a table."""
+        return wanted_by(self._source)
 
     @property
     def needs_arm_features(self) -> bool:
@@ -226,16 +248,22 @@ class Model:
             else:
                 settings[name] = with_own_arrays(value, snapshot=True)
         self.params = self.params | traced | settings
-        if settings or traced.keys() & self._source.settings.keys():
-            kept = {k: v for k, v in self._source.settings.items() if k not in traced}
-            self._source = Source(self._source.function, kept | settings)
+        source, named = self._source, named_features(self._source.function, self.params)
+        if settings or traced.keys() & source.settings.keys() or named != source.features:
+            kept = {k: v for k, v in source.settings.items() if k not in traced}
+            self._source = dataclasses.replace(source, settings=kept | settings, features=named)
+        for name in source.levels.keys() - set(named):
+            raise ValueError(
+                f"levels names {name!r}, which {source.name} does not take as a feature. Give it "
+                "an argument of that name, with no default."
+            )
         check_signature(self._source, self.params)
-        self._bindings: dict[Any, Binding] = {}
-        if not self._source.takes("x"):
-            self._bind(self.labels, None, True)
+        self._bindings: dict[tuple[Labels, Schema | None], Binding] = {}
+        if not self.takes_features:
+            self.bound(self.labels, None)
 
     def _program_parts(
-        self, labels: Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
+        self, labels: Labels, schema: Schema | None
     ) -> tuple[Source, dict[str, Any]]:
         """The function to run for these arms and features, and its traced parameters."""
         traced = self.params.keys() - self._source.settings.keys()
@@ -245,18 +273,22 @@ class Model:
         """A world's given latents, and any that follow from them."""
         return truth
 
-    def _bind(
-        self, labels: Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool, fix: str = ""
-    ) -> Binding:
-        key = (labels, x_shape, x_per_arm) if self._source.takes("x") else (labels, None, True)
+    def bound(self, labels: Labels, schema: Schema | None, fix: str = "Pass x=.") -> Binding:
+        """This model, checked for these arms and features. `fix` says how to give features."""
+        key = labels, schema if self.takes_features else None
+        if schema is None and (named := self._source.features):
+            raise ModelError(
+                f"{self._source.name} needs the features {list(named)}. {fix} A setting goes in "
+                "params=."
+            )
         if key not in self._bindings:
             try:
                 with lanes.settings():
                     checked = check_contract(*self._program_parts(*key), len(labels), key[1])
-                    binding = Binding(checked, labels, key[2], self._is_ready_made)
+                    binding = Binding(checked, labels, self._is_ready_made)
                     self._bindings[key] = binding if self._trusts_proof else binding.without_proof()
             except (TypeError, AttributeError, IndexError, AssertionError) as error:
-                if x_shape is None and self._source.takes("x"):
+                if schema is None and self.takes_features:
                     raise ValueError(f"{self._source.name} needs features x. {fix}") from error
                 error.add_note(
                     f"This came from running {self._source.name}. It gets JAX arrays, and "
@@ -268,12 +300,11 @@ class Model:
 
     def _prior(self, x: Any, inference: Any, seed: int) -> Posterior:
         check_inference(inference)
-        features, names = (None, None) if x is None else tables.features("x", x)
-        shape = None if features is None else features.shape[1:]
-        labels = self._required_labels("to be fitted")
-        binding = self._bind(labels, shape, self.needs_arm_features, "Pass x=.")
-        seed, conflict = checks.count("seed", seed, least=0), partial(self.conflict, binding)
-        return Posterior.before_data(binding, inference, seed, names, conflict)
+        schema = None if x is None else features.read(x, None, self.wanted)[1]
+        if schema is not None and self.needs_arm_features:
+            schema = schema._replace(per_arm=True)
+        binding = self.bound(self._required_labels("to be fitted"), schema)
+        return Posterior.before_data(self, binding, inference, checks.count("seed", seed, least=0))
 
     def _required_labels(self, purpose: str) -> Labels:
         if (labels := self.own_labels()) is None:

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pandas as pd
 
 from bayesbandit.backend import lanes
 from bayesbandit.core import Support
-from bayesbandit.data import checks, labelling, tables
+from bayesbandit.data import checks, features, labelling, tables
+from bayesbandit.data.schema import Schema
 from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
 from bayesbandit.models.binding import Binding, Layout
 from bayesbandit.tracing import Program
-from bayesbandit.tracing.contract import index_error, row_limits
+from bayesbandit.tracing.indexing import strays
+from bayesbandit.tracing.limits import row_limits
 
 
 class Population(NamedTuple):
@@ -23,72 +26,128 @@ class Population(NamedTuple):
     weights: np.ndarray
 
 
-def read_design(layout: Layout, arm: Any, x: Any, names: tables.Names) -> tuple[np.ndarray, Any]:
-    """Arm indices, and features if the model takes them."""
-    program, indices = layout.program, tables.arm_indices(arm, layout.labels)
-    if layout.x_shape is None:
+def read_features(layout: Layout, x: Any) -> tuple[np.ndarray | None, Schema | None]:
+    """Features as numbers, and their schema, which is the layout's unless integers became real."""
+    if layout.schema is None:
         if x is not None:
+            hint = " For an arm to compare with, pass control=." if isinstance(x, str) else ""
             raise ValueError(
-                f"x was given, but {layout.name} does not take it. Leave it out."
-                + " For an arm to compare with, pass control=." * isinstance(x, str)
+                f"x was given, but {layout.name} does not take it. Leave it out.{hint}"
             )
-        return indices, None
+        return None, None
     if x is None:
         raise ValueError(f"{layout.name} needs features. Pass x=.")
-    features = tables.features("x", x, names)[0]
-    if features.shape[1:] != layout.x_shape or features.ndim == 0:
-        raise ValueError(f"x must have shape (rows, *{layout.x_shape}), but it has {features.shape}.")
-    tables.check_lengths({"arm": indices, "x": features})
-    if program is not None and program.indexes_by_x and indices.size:
-        check_indices(program, indices, features)
-    return indices, features
+    return features.read(x, layout.schema, layout.wanted)
 
 
-def read_context(layout: Layout, x: Any, names: tables.Names, are_visitors: bool = False) -> Any:
-    """Each arm's features `[K, ...]`; or a `Population` of visitors; or None.
+def read_design(layout: Layout, arm: Any, x: np.ndarray | None) -> np.ndarray:
+    """Arm indices, checked together with the features that `read_features` gave."""
+    indices = tables.arm_indices(arm, layout.labels)
+    if x is not None and layout.schema is not None:
+        if x.shape[1:] != layout.schema.shape or x.ndim == 0:
+            raise ValueError(
+                f"x must have shape (rows, *{layout.schema.shape}), but it has {x.shape}."
+            )
+        tables.check_lengths({"arm": indices, "x": x})
+    if layout.program is not None:
+        check_indices(layout.program, indices, x)
+    return indices
 
-    A table's rows are visitors, unless it is indexed by arm or the features are known to be the
-    arms' own. An array's are too, unless there is one for each arm and `are_visitors` is not known.
+
+class Comparison(NamedTuple):
+    """Features `[N, ...]` at which to compare the arms, and whether their rows are the arms."""
+
+    x: np.ndarray | None
+    schema: Schema | None
+    are_arms: bool
+
+
+def read_comparison(layout: Layout, x: Any) -> Comparison:
+    """A table's rows are visitors, unless it is indexed by arm or the features are known to be the
+    arms' own. So are an array's, unless there is one for each arm and whose they are is not known.
     """
-    shape, labels = layout.x_shape, layout.labels
-    if shape is None or x is None:
-        return read_design(layout, [], x, names)[1]
-    if names and (named := labelling.by_label(x)) is not None:
-        x = {name: np.atleast_1d(value) for name, value in named.items()}
+    if layout.schema is None or x is None:
+        return Comparison(*read_features(layout, x), False)
+    (shape, named, per_arm), labels = layout.schema, layout.labels
+    if named and isinstance(x, pd.Series) and (row := labelling.by_label(x)) is not None:
+        x = row
     if is_by_arm := labelling.is_by_arm(x, labels):
         x = x.loc[list(labels)]
-    features = tables.features("x", x, names)[0]
-    features = features[None] if features.shape == shape else features
-    are_visitors = are_visitors or hasattr(x, "columns") or isinstance(x, Mapping)
-    are_arms = is_by_arm or layout.x_per_arm or (len(features) == len(labels) and not are_visitors)
-    if features.shape[1:] != shape or (are_arms and len(features) not in (1, len(labels))):
+    values, schema = features.read(x, layout.schema, layout.wanted)
+    values = values[None] if values.shape == shape else values
+    may_be_arms = (
+        per_arm is None and not features.is_table(x) and values.shape[:1] == (len(labels),)
+    )
+    are_arms = bool(is_by_arm or per_arm or may_be_arms)
+    if (
+        values.shape[1:] != shape
+        or not values.size
+        or (are_arms and len(values) not in (1, len(labels)))
+    ):
         raise ValueError(
             f"x must have shape {shape}, or {(len(labels), *shape)} with a row for each arm, but "
-            f"it has shape {features.shape}."
+            f"it has shape {values.shape}."
         )
-    checks.count("the number of rows in x", len(features))
-    with lanes.settings():
-        if are_arms or len(features) == 1:
-            features = np.broadcast_to(features, (len(labels), *shape))
-            return read_design(layout, labels, features, None)[1]
-        features = read_design(layout, [labels[0]] * len(features), features, None)[1]
-    return Population(features, np.ones(len(features)))
+    return Comparison(values, schema, are_arms)
 
 
-def read(binding: Binding, arm: Any, reward: Any, x: Any, names: tables.Names) -> Columns:
+def as_context(layout: Layout, comparison: Comparison) -> np.ndarray | Population | None:
+    """Each arm's features `[K, ...]`, or the visitors to average over."""
+    x, arms = comparison.x, len(layout.labels)
+    if x is None:
+        return None
+    if layout.program is not None:
+        check_indices(layout.program, np.arange(len(x)) * comparison.are_arms, x)
+    if comparison.are_arms or len(x) == 1:
+        return np.broadcast_to(x, (arms, *x.shape[1:]))
+    return Population(x, np.ones(len(x)))
+
+
+def read(binding: Binding, arm: Any, reward: Any, x: np.ndarray | None) -> Columns:
     """Checked rows, in the order given."""
-    given = by_site(binding.sites, reward)
-    tables.check_order({"arm": arm, "x": x, **given})
-    indices, features = read_design(binding.layout, arm, x, names)
-    return Columns(
-        indices, features, filled(binding, read_rewards(binding, indices, features, given))
-    )
+    indices = read_design(binding.layout, arm, x)
+    rewards = read_rewards(binding, indices, x, by_site(binding.sites, reward))
+    return Columns(indices, x, filled(binding, rewards))
+
+
+def check_indices(
+    program: Program, arm: np.ndarray, x: np.ndarray | None, rows: np.ndarray | None = None
+) -> None:
+    """Refuse a row whose features are not indices that the model can use. `rows` numbers them."""
+    if x is None or program.schema is None or not len(x):
+        return
+    name, rows = program.source.name, np.arange(len(x)) if rows is None else rows
+    columns = {"x": x} | {feature.name: own for feature, own in program.schema.split(x)}
+    for index in program.indices:
+        if (bad := (columns[index] % 1 != 0).reshape(len(x), -1).any(axis=1)).any():
+            raise ValueError(
+                f"{name} indexes by {index}, so that must hold whole numbers, but row "
+                f"{rows[bad.argmax()]} has {columns[index][bad.argmax()]}."
+            )
+    if not program.looks_up_features:
+        return
+    with lanes.settings():
+        bad = np.asarray(_strays(program, *_padded((arm.astype("int32"), x))))[: len(x)]
+    if bad.any():
+        row = bad.argmax()
+        shown = pd.DataFrame(program.schema.table(x[row : row + 1])).to_dict("records")[0]
+        raise ValueError(
+            f"{name} indexes past the end of an array in row {rows[row]}, whose features are "
+            f"{checks.brief(shown)} ({bad.sum():,} such in all). "
+            "Indices count from 0. Give the array more entries, or correct the rows."
+        )
+
+
+@lanes.jit
+def _strays(program: Program, arm: jax.Array, x: jax.Array) -> jax.Array | None:
+    return strays(program, arm, x, by_features=True)
 
 
 def by_site(sites: Sequence[str], reward: Any) -> dict[str, Any]:
     """A reward's parts by name."""
     if len(sites) == 1 and not isinstance(reward, Mapping):
         return {sites[0]: reward}
+    reward = tables.as_pandas(reward)
     given = list(getattr(reward, "columns", reward if isinstance(reward, Mapping) else []))
     if any(site not in given for site in sites):
         raise ValueError(f"reward must be a dict or DataFrame with entries {list(sites)}.")
@@ -155,15 +214,3 @@ def _inside(support: Support) -> float:
 @lanes.jit
 def _unmasked(program: Program, arm: Any, x: Any, reward: Any) -> dict[str, Any]:
     return program.masks(arm, x, reward)
-
-
-def check_indices(program: Program, arm: np.ndarray, x: np.ndarray) -> None:
-    whole = Support(0, integer=True).contains(x).reshape(len(x), -1).all(axis=1)
-    if not whole.all():
-        raise ValueError(
-            f"{program.source.name} indexes by x, so x must hold whole numbers from 0, but row "
-            f"{whole.argmin()} has {x[whole.argmin()]}."
-        )
-    error = index_error(lambda p, *rows: p.row_means(p.sites({}, *rows)), program, arm, x)
-    if (message := error.get()) is not None:
-        raise ValueError(f"{program.source.name} indexes past the end of an array by x: {message}")

@@ -1,7 +1,6 @@
 """What `Model.fit` returns."""
 
 import copy
-from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,16 +11,19 @@ import pandas as pd
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Belief, Joint, Rows
 from bayesbandit.data import tables
+from bayesbandit.data.schema import Schema
 from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
-from bayesbandit.inference.particles import Particles
 from bayesbandit.models import guard, observations
 from bayesbandit.models.binding import Binding
-from bayesbandit.models.conflicts import Conflict, Sample, Schedule
+from bayesbandit.models.conflicts import Sample, Schedule
 from bayesbandit.models.summary import draw_latents, expected, summarise
+from bayesbandit.tracing import Program
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from bayesbandit.models.model import Model
 
 
 class Posterior:
@@ -39,58 +41,57 @@ class Posterior:
 
     def __init__(
         self,
+        model: "Model",
         binding: Binding,
         belief: Belief,
         inference: Any,
         seed: int,
-        x_names: tables.Names,
-        conflict: Callable[[Sample], Conflict | None],
         data: Columns | None = None,
         counts: np.ndarray | None = None,
     ) -> None:
         """`belief` has seen `data`, or else rows that are known only by their `counts` by arm."""
-        self.labels, self.engine, self.x_names = (
-            binding.labels,
-            binding.describe(inference),
-            x_names,
-        )
-        self._inference, self._conflict, self._schedule = inference, conflict, Schedule()
+        self.labels, self.engine = binding.labels, binding.describe(inference)
+        self._model, self._inference, self._schedule = model, inference, Schedule()
         self._binding, self._belief, self._seed, self._updates = binding, belief, seed, 0
-        program = self._program = binding.program
+        program = binding.program
         x = None if program.x_shape is None else np.zeros((0, *program.x_shape))
         empty = Columns(np.zeros(0, np.int32), x, {s.name: np.zeros(0) for s in program.observed})
         self.data, self._unlisted = data or empty, 0 if counts is None else counts
 
     @classmethod
-    def before_data(
-        cls,
-        binding: Binding,
-        inference: Any,
-        seed: int,
-        names: tables.Names,
-        conflict: Callable[[Sample], Conflict | None],
-    ) -> Self:
+    def before_data(cls, model: "Model", binding: Binding, inference: Any, seed: int) -> Self:
         """The prior."""
         with lanes.settings():
             belief = binding.belief(inference, 0, thorough=True)
             belief = fitting.started(belief, threefry.key_words(seed, 0, 0, 0))
-        return cls(binding, belief, inference, seed, names, conflict)
+        return cls(model, binding, belief, inference, seed)
+
+    @property
+    def x_names(self) -> tuple[str, ...] | None:
+        """The names of the features' columns. A ready-made regression has a weight for each."""
+        if (schema := self._binding.schema) is None:
+            return None
+        return (schema.with_indicators() if self._program.source.encodes else schema).headings
 
     def update(self, arm: Any, reward: Any, x: Any = None) -> Self:
         """The posterior after more rows, given as to `Model.fit`."""
+        tables.check_order(
+            {"arm": arm, "x": x, **observations.by_site(self._binding.sites, reward)}
+        )
+        values, schema = observations.read_features(self._binding.layout, x)
+        earlier = self._taking(schema)
         with lanes.settings():
-            new = observations.read(self._binding, arm, reward, x, self.x_names)
+            new = observations.read(earlier._binding, arm, reward, values)
             if new.arm.size == 0:
                 return self
-            updated, troubles = self._after(new)
+            updated, troubles = earlier._after(new)
         updated._schedule = self._schedule.after(next(iter(new.reward.values())), new.arm.size)
-        if updated._schedule.is_due:
-            updated._schedule, (arms, features, rewards) = updated._schedule.done(), updated.data
-            if conflict := self._conflict(
-                Sample(arms, self._program.from_sites(rewards), features)
-            ):
+        if updated._schedule.is_due and self._model.assumes_scale:
+            updated._schedule, (arms, values, rewards) = updated._schedule.done(), updated.data
+            sample = Sample(arms, self._program.from_sites(rewards), values)
+            if conflict := self._model.conflict(updated._binding, sample):
                 conflict.report()
-        fitting.warn(self._program.source.name, troubles, 2)
+        fitting.warn(self._program.source.name, troubles)
         return updated
 
     @cached_property
@@ -98,23 +99,22 @@ class Posterior:
         """Equally weighted draws of each latent site, with the draws first."""
         places = self._binding.layout.places
         with lanes.settings():
-            draws = lanes.jit(draw_latents, static=(2,))(self._settled, self._key(1), places)
+            draws = lanes.jit(draw_latents, static=(2,))(self._settled, self._key(1), places)[0]
         return {name: np.moveaxis(np.asarray(values), -1, 0) for name, values in draws.items()}
 
     @property
     def diagnostics(self) -> dict[str, int]:
         """Counts of refits, and of those that had each kind of trouble. Empty if it is exact."""
-        counts = self._settled.counts if isinstance(self._settled, Particles) else {}
-        return {name: int(count) for name, count in counts.items()}
+        return {name: int(count) for name, count in self._settled.diagnostics().items()}
 
     def expected_rewards(self, x: Any = None) -> pd.DataFrame:
         """Each arm's expected reward under each of the `samples`, at one row of features."""
         latents = {name: np.moveaxis(values, 0, -1) for name, values in self.samples.items()}
-        features = observations.read_context(self._binding.layout, x, self.x_names)
-        if isinstance(features, observations.Population):
+        posterior, context = self._at(x)
+        if isinstance(context, observations.Population):
             raise ValueError("x must be one row of features, or a table that is indexed by arm.")
         with lanes.settings():
-            draws = lanes.jit(expected)(self._program, latents, features)
+            draws = lanes.jit(expected)(posterior._program, latents, context)
         return pd.DataFrame(np.asarray(draws).T, columns=tables.arm_index(self.labels))
 
     def summary(self, x: Any = None, level: float = 0.95, *, control: Any = None) -> pd.DataFrame:
@@ -155,29 +155,30 @@ class Posterior:
         """
         from bayesbandit.models import export
 
-        belief, statistics, chains = self._settled, {}, 1
         with lanes.settings():
-            if isinstance(belief, Particles):
-                chains = belief.engine.count_chains()
-                statistics = belief.engine.statistics(belief.state) if self._counts.any() else {}
-                statistics = statistics | {"lp": lanes.jit(Particles.log_densities)(belief)}
-            draws = export.Exporter(self._binding, self.samples, chains, self._key(3), self.x_names)
-            return draws.as_posterior(self.data, jax.device_get(statistics), pointwise)
+            chains, statistics = fitting.sampler_report(self._settled)
+            draws = export.Exporter(self._binding, self.samples, chains, self._key(3))
+            return draws.as_posterior(self.data, statistics, pointwise)
 
     def predictive_as_prior(self, arm: Any, x: Any) -> Any:
         """These draws and their predictions for some rows, in ArviZ's groups for a prior."""
         from bayesbandit.models import export
 
+        values = observations.read_features(self._binding.layout, x)[0]
+        indices = observations.read_design(self._binding.layout, arm, values)
         with lanes.settings():
-            rows = observations.read_design(self._binding.layout, arm, x, self.x_names)
-            return export.Exporter(
-                self._binding, self.samples, 1, self._key(3), self.x_names
-            ).as_prior(*rows)
+            return export.Exporter(self._binding, self.samples, 1, self._key(3)).as_prior(
+                indices, values
+            )
 
     def __repr__(self) -> str:
         table = "" if self._program.x_shape is not None else f"\n{self.summary()}"
         name, rows = self._program.source.name, self._counts.sum()
         return f"Posterior of {name}, {rows:,} rows: {self.engine}{table}"
+
+    @property
+    def _program(self) -> Program:
+        return self._binding.program
 
     @property
     def _counts(self) -> np.ndarray:
@@ -196,18 +197,38 @@ class Posterior:
         if guard.confirms_proof(self._binding, updated._belief, rows, updated._key(8)):
             return updated, troubles
         inference = "conjugate" if np.any(self._unlisted) else self._inference  # no rows to refit
-        settings = inference, self._seed, self.x_names, self._conflict
-        return self.before_data(self._binding.without_proof(), *settings)._after(updated.data)
+        doubted = self._model.without_proof(), self._binding.without_proof()
+        return self.before_data(*doubted, inference, self._seed)._after(updated.data)
+
+    def _at(self, x: Any) -> tuple[Self, np.ndarray | observations.Population | None]:
+        """This posterior as it takes the features `x`, and what they say to compare the arms at."""
+        comparison = observations.read_comparison(self._binding.layout, x)
+        posterior = self._taking(comparison.schema)
+        return posterior, observations.as_context(posterior._binding.layout, comparison)
+
+    def _taking(self, schema: Schema | None) -> Self:
+        """The same posterior, for features of which some integers have become real."""
+        if schema == self._binding.schema:
+            return self
+        wider = copy.copy(self)
+        vars(wider).pop("_settled", None)
+        wider._binding = self._model.bound(self.labels, schema)
+        wider._belief = jax.tree.map(
+            lambda part: wider._program if isinstance(part, Program) else part,
+            self._belief,
+            is_leaf=lambda part: isinstance(part, Program),
+        )
+        return wider
 
     def _summarised(
         self, x: Any, level: float, control: Any, needs_draws: bool = True
     ) -> tuple[pd.DataFrame, Joint]:
-        features = observations.read_context(self._binding.layout, x, self.x_names)
+        posterior, context = self._at(x)
         return summarise(
-            self._settled,
-            self._binding.layout,
+            posterior._settled,
+            posterior._binding.layout,
             self._key(2),
-            features,
+            context,
             level,
             control=control,
             needs_draws=needs_draws,
@@ -221,5 +242,5 @@ class Posterior:
         """The belief, with equal weights on its draws."""
         with lanes.settings():
             belief, troubles = fitting.settled(self._belief, self._key)
-        fitting.warn(self._program.source.name, troubles, 4)
+        fitting.warn(self._program.source.name, troubles)
         return belief

@@ -18,6 +18,7 @@ from jax import Array
 
 from bayesbandit.data import checks, labelling
 from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Schema
 from bayesbandit.models import conflicts
 from bayesbandit.models.binding import Binding
 from bayesbandit.models.conflicts import ONE, ZERO, Conflict, Default, Sample
@@ -114,7 +115,7 @@ class ReadyMade(Model):
         return ()
 
     def _program_parts(
-        self, labels: Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
+        self, labels: Labels, schema: Schema | None
     ) -> tuple[Source, dict[str, Any]]:
         return self._source, {name: self._sized(name, labels) for name in self.params}
 
@@ -140,7 +141,7 @@ class ReadyMade(Model):
 
 @cache
 def shared_source(fn: Callable[..., Any]) -> Source:
-    return Source(fn, {})
+    return Source(fn, {}, encodes=True)
 
 
 def _plain(value: Any) -> Any:

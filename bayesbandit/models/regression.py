@@ -1,5 +1,6 @@
 """Ready-made models of rewards given features."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -8,11 +9,12 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from bayesbandit.data import checks
+from bayesbandit.data import checks, features, labelling
 from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Schema
 from bayesbandit.models import conflicts
 from bayesbandit.models.binding import Binding
-from bayesbandit.models.conflicts import ONE
+from bayesbandit.models.conflicts import ONE, Conflict, Sample
 from bayesbandit.models.ready_made import ReadyMade
 from bayesbandit.tracing import Source
 
@@ -50,20 +52,41 @@ def logistic(
     numpyro.sample("reward", dist.Bernoulli(logits=_score(arm, x, sd, intercept_sd)), obs=reward)
 
 
+def _by_column(sd: Any, schema: Schema) -> Any:
+    """Prior sds in the order of the columns, if they are given by feature."""
+    if (named := labelling.by_label(sd)) is None:
+        return sd
+    if set(named) != set(schema.names):
+        raise ValueError(
+            f"sd must name the features {list(schema.names)}, but it names {list(named)}."
+        )
+    return [named[feature.name] for feature in schema.features for _ in feature.headings]
+
+
 class _Regression(ReadyMade):
+    """What `LinearGaussian` and `Logistic` have in common."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
         arms: Any,
         per_arm: bool | None,
         intercept: bool | None,
+        levels: Any,
         **params: Any,
     ) -> None:
         for name, value in {"per_arm": per_arm, "intercept": intercept}.items():
             if value not in (None, True, False):
                 raise ValueError(f"{name} must be True, False or None, but it is {value!r}.")
         self.per_arm, self.intercept = per_arm, intercept
+        self.levels = features.checked_levels(levels)
         super().__init__(fn, arms, **params)
+        if self.levels:
+            self._source = dataclasses.replace(self._source, levels=self.levels)
+
+    def conflict(self, binding: Binding, sample: Sample) -> Conflict | None:
+        assert binding.schema is not None
+        return super().conflict(binding, sample._replace(x=binding.schema.indicators(sample.x)))
 
     @property
     def needs_arm_features(self) -> bool:
@@ -77,7 +100,8 @@ class _Regression(ReadyMade):
 
     def _arguments(self) -> dict[str, Any]:
         intercept = {} if self.intercept is None else {"intercept": self.intercept}
-        return super()._arguments() | {"per_arm": self.per_arm} | intercept
+        levels = {"levels": self.levels} if self.levels else {}
+        return super()._arguments() | {"per_arm": self.per_arm} | intercept | levels
 
     def _entry_shape(self, name: str) -> None:
         return None
@@ -90,17 +114,19 @@ class _Regression(ReadyMade):
         return truth
 
     def _program_parts(
-        self, labels: Labels, x_shape: tuple[int, ...] | None, x_per_arm: bool
+        self, labels: Labels, schema: Schema | None
     ) -> tuple[Source, dict[str, Any]]:
-        if self.per_arm is False and not x_per_arm:
+        if schema is None:
+            return self._source, dict.fromkeys(self.params, np.ones(()))
+        if self.per_arm is False and not schema.per_arm:
             raise ValueError(
                 "The arms share their features, so with shared weights they would all score alike. "
                 "Pass per_arm=True."
             )
-        params = {name: self._sized(name, labels) for name in self.params}
-        if x_shape is None:
-            return self._source, params
-        size, sd, has_own = int(np.prod(x_shape)), params["sd"], self.per_arm or not x_per_arm
+        encoded, has_own = schema.with_indicators(), self.per_arm or not schema.per_arm
+        params: dict[str, Any] = self.params | {"sd": _by_column(self.params["sd"], encoded)}
+        params = {name: np.asarray(value, float) for name, value in params.items()}
+        size, sd = int(np.prod(encoded.shape)), params["sd"]
         shape = (len(labels), size) if has_own else (size,)
         if sd.shape not in ((), (size,), shape):
             raise ValueError(
@@ -120,8 +146,8 @@ class LinearGaussian(_Regression):
     Parameters
     ----------
     sd
-        The prior sd of the weights: one number, or one for each feature. That of an intercept is
-        the largest of them and `noise`.
+        The prior sd of the weights: one number, or one for each feature, by position or name. That
+        of an intercept is the largest of them and `noise`.
     noise
         The sd of a reward about its mean.
     per_arm
@@ -129,6 +155,9 @@ class LinearGaussian(_Regression):
         `choose` gives each arm features of its own.
     intercept
         Whether there is one. By default, arms with their own weights have their own intercepts.
+    levels
+        The labels of each text feature, if the first rows may not show them all. Each label gets
+        a weight of its own, named as in "region=north".
     """
 
     _contradicted = staticmethod(conflicts.linear_gaussian)
@@ -140,10 +169,11 @@ class LinearGaussian(_Regression):
         *,
         per_arm: bool | None = None,
         intercept: bool | None = None,
+        levels: Any = None,
         arms: Any = None,
     ) -> None:
         checks.number("noise", noise)
-        super().__init__(linear_gaussian, arms, per_arm, intercept, sd=sd, noise=noise)
+        super().__init__(linear_gaussian, arms, per_arm, intercept, levels, sd=sd, noise=noise)
 
 
 class Logistic(_Regression):
@@ -161,6 +191,7 @@ class Logistic(_Regression):
         *,
         per_arm: bool | None = None,
         intercept: bool | None = None,
+        levels: Any = None,
         arms: Any = None,
     ) -> None:
-        super().__init__(logistic, arms, per_arm, intercept, sd=sd)
+        super().__init__(logistic, arms, per_arm, intercept, levels, sd=sd)

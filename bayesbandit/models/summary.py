@@ -1,23 +1,21 @@
 """A belief as a table by arm."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from bayesbandit.backend import lanes, threefry
-from bayesbandit.beliefs.exact import Revalued
-from bayesbandit.beliefs.marginals import Continuous, Draws
-from bayesbandit.core import Belief, Context, Joint
+from bayesbandit.core import Belief, Context, Draws, Joint, Marginals, total_cost
 from bayesbandit.data import checks, labelling, tables
-from bayesbandit.inference.particles import Particles
-from bayesbandit.inference.weighted import WeightedDraws
 from bayesbandit.models.binding import Layout
 from bayesbandit.models.observations import Population
 from bayesbandit.tracing import Latents, Program
-from bayesbandit.tracing.conjugacy import assemble
+from bayesbandit.tracing.conjugacy import Places, assemble
 
 FEWEST_DRAWS = 4000
 _MOST_DRAWS, _CELLS = 2**18, 2**23
@@ -44,19 +42,18 @@ def summarise(
     """
     tail, labels = (1 - checks.level(level)) / 2, layout.labels
     base = None if control is None else labelling.position("control", control, labels)
-    width = max(len(labels), belief.width)
+    width = max(len(labels), total_cost(belief).width)
     is_separate = belief.has_independent_arms() and not (needs_draws or control is not None)
     fewest = _FEWEST_MAXIMA if is_separate else FEWEST_DRAWS
     count = int(np.clip(_CELLS // width, fewest, FEWEST_DRAWS if rough else _MOST_DRAWS))
     with lanes.settings():
-        source = belief
         if isinstance(x, Population):
             rows, averaged = _thinned(x, len(labels), rough), lanes.jit(_averaged, static=(2, 3))
-            source = averaged(belief, key, len(labels), layout.places, layout.program, rows)
-            x, count = None, 0
-        columns, joint = jax.device_get(
-            lanes.jit(_summarise, static=(5,))(source, key, x, available, tail, count)
-        )
+            arguments = belief, key, len(labels), layout.places, layout.program, rows
+            found = lanes.jit(_of_draws)(averaged(*arguments), available, tail)
+        else:
+            found = lanes.jit(_of_belief, static=(5,))(belief, key, x, available, tail, count)
+    columns, joint = jax.device_get(found)
     names = ["mean", "sd", "lower", "upper", "prob_best", "expected_loss"]
     table = pd.DataFrame(dict(zip(names, columns, strict=True)), tables.arm_index(labels))
     if base is not None:
@@ -64,17 +61,16 @@ def summarise(
     return table, joint
 
 
-def draw_latents(belief: Any, key: jax.Array, places: Any) -> Latents:
-    """Draws of each latent, on the last axis. An approximate posterior's keep its weights."""
-    key = threefry.wrap(key)
-    if isinstance(belief, Particles):
-        return lanes.over_particles(belief.latents_at, belief.cloud.positions)
-    if isinstance(belief, WeightedDraws):
-        return lanes.over_keys(belief.latents, key, FEWEST_DRAWS)
-    return lanes.over_keys(lambda key: assemble(places, belief.parameters(key)), key, FEWEST_DRAWS)
+def draw_latents(belief: Belief, key: Array, places: Places | None) -> tuple[Latents, Array]:
+    """Draws of each latent, on the last axis, and their weights. `places` is a proof's."""
+    parameters, weights = belief.parameter_draws(threefry.wrap(key), FEWEST_DRAWS)
+    if places is None:
+        return parameters, weights
+    latents = lanes.vmap(partial(assemble, places))(jax.tree.map(lanes.Lanes, parameters))
+    return {name: values.data for name, values in latents.items()}, weights
 
 
-def expected(program: Program, latents: Latents, x: Any) -> jax.Array:
+def expected(program: Program, latents: Latents, x: Any) -> Array:
     """The expected rewards `[K, S]` under draws of the latents."""
     mapped = lanes.vmap(program.expected_reward)(jax.tree.map(lanes.Lanes, latents), x)
     return lanes.spread(mapped, next(iter(latents.values())).shape[-1]).data
@@ -92,24 +88,23 @@ def _thinned(population: Population, arms: int, rough: bool) -> tuple[Any, Any, 
 
 
 def _averaged(
-    belief: Belief, key: jax.Array, arms: int, places: Any, program: Program | None, rows: Any
+    belief: Belief, key: Array, arms: int, places: Places | None, program: Program | None, rows: Any
 ) -> Joint:
     x, weights, count = rows
-    latents = {} if program is None else draw_latents(belief, key, places)
-    size = next(iter(latents.values())).shape[-1] if latents else FEWEST_DRAWS
+    even = jnp.full(FEWEST_DRAWS, 1 / FEWEST_DRAWS)
+    latents, draw_weights = ({}, even) if program is None else draw_latents(belief, key, places)
 
-    def at(features: jax.Array) -> jax.Array:
+    def at(features: Array) -> Array:
         if program is not None:
             return expected(program, latents, features)
         context = Context(jnp.int32(0), features)
-        return lanes.over_keys(lambda key: belief.sample(key, context), threefry.wrap(key), size)
+        return belief.many_draws(threefry.wrap(key), context, FEWEST_DRAWS).draws
 
-    def add(row: jax.Array, total: jax.Array) -> jax.Array:
+    def add(row: Array, total: Array) -> Array:
         return total + weights[row] * at(jnp.broadcast_to(x[row], (arms, *x.shape[1:])))
 
-    draws = jax.lax.fori_loop(0, count, add, jnp.zeros((arms, size)))
-    is_weighted = isinstance(belief, Particles)
-    return Joint(draws, belief.cloud.weights if is_weighted else jnp.full(size, 1 / size))  # type: ignore[attr-defined]
+    zeros = jnp.zeros((arms, draw_weights.size))
+    return Joint(jax.lax.fori_loop(0, count, add, zeros), draw_weights)
 
 
 def _against(joint: Any, means: np.ndarray, base: int, tail: float) -> dict[str, np.ndarray]:
@@ -138,36 +133,33 @@ def _against(joint: Any, means: np.ndarray, base: int, tail: float) -> dict[str,
     }
 
 
-def _summarise(
-    belief: Any, key: jax.Array, x: Any, available: Any, tail: Any, count: int
-) -> tuple[Any, Joint]:
-    key, context = threefry.wrap(key), Context(jnp.int32(0), x)
-    if isinstance(belief, Joint):
-        sampled = Draws(*belief)
-    elif isinstance(belief, WeightedDraws):
-        sampled = belief.marginals(context)
-    else:
-        draws = lanes.over_keys(lambda key: belief.sample(key, context), key, count)
-        sampled = Draws(draws, jnp.full(count, 1 / count))
-    is_exact = not isinstance(belief, Joint | WeightedDraws | Revalued)
-    arms = belief.marginals(context) if is_exact else sampled
-    quantiles = arms if arms.has_exact_quantiles else sampled
-    joint = Joint(sampled.draws, sampled.weights)
-    contest = joint.among(available)
-    if isinstance(arms, Continuous) and belief.has_independent_arms():
+def _of_belief(
+    belief: Belief, key: Array, x: Array | None, available: Array | None, tail: float, count: int
+) -> tuple[tuple[Array, ...], Joint]:
+    context = Context(jnp.int32(0), x)
+    joint = belief.many_draws(threefry.wrap(key), context, count)
+    arms, best = belief.marginals(context).refined(joint), None
+    if belief.has_independent_arms():
         nodes = 2 * int(np.clip(_CELLS // (32 * len(joint.draws)), 32, 1024))
         best = arms.best_probs(nodes, available)
-    else:
-        best = contest.wins().sum(axis=1)
-    losses = jnp.maximum(contest.draws.max(axis=0) - joint.draws, 0)
-    loss = (losses * joint.weights).sum(axis=1)
-    if 0 < count < FEWEST_DRAWS:  # exact means make up for the few draws
+    return _columns(arms, joint, best, available, tail), joint
+
+
+def _of_draws(
+    joint: Joint, available: Array | None, tail: float
+) -> tuple[tuple[Array, ...], Joint]:
+    return _columns(Draws(*joint), joint, None, available, tail), joint
+
+
+def _columns(
+    arms: Marginals, joint: Joint, best: Array | None, available: Array | None, tail: float
+) -> tuple[Array, ...]:
+    """Mean, sd, interval, chance of being `best` and expected loss: exact, or else from draws."""
+    sampled, contest = Draws(*joint), joint.among(available)
+    quantiles = arms if arms.has_exact_quantiles else sampled
+    lower, upper = jax.vmap(quantiles.upper)(jnp.array([1 - tail, tail]))
+    best = contest.wins().sum(axis=1) if best is None else best
+    loss = (jnp.maximum(contest.draws.max(axis=0) - joint.draws, 0) * joint.weights).sum(axis=1)
+    if joint.weights.size < FEWEST_DRAWS:  # exact means make up for the few draws
         loss = jnp.maximum(loss + sampled.mean() - arms.mean(), 0)
-    columns = (
-        arms.mean(),
-        arms.sd(),
-        *jax.vmap(quantiles.upper)(jnp.array([1 - tail, tail])),
-        best,
-        loss,
-    )
-    return columns, joint
+    return arms.mean(), arms.sd(), lower, upper, best, loss

@@ -15,7 +15,8 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 from bayesbandit import random
-from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core import Context, Cost, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.data import checks
 from bayesbandit.policies.learning import required_horizon
 from bayesbandit.spaces import Product
@@ -36,10 +37,10 @@ class Trials(NamedTuple):
         How many known scores each one exceeds, with ties counting half.
     """
 
-    options: Any
-    scores: Any
-    below: Any
-    count: Any
+    options: Leaf
+    scores: Leaf
+    below: Leaf
+    count: Leaf
 
     @property
     def known(self) -> Array:
@@ -58,10 +59,10 @@ class Trials(NamedTuple):
 class Searcher(Policy):
     """Subclasses write `weights`."""
 
-    trials: Any = eqx.field(default=None, repr=False, kw_only=True)
-    tried: Any = eqx.field(default=None, repr=False, kw_only=True)
+    trials: Trials = eqx.field(default=UNPREPARED, repr=False, kw_only=True)
+    tried: Array = eqx.field(default=UNPREPARED, repr=False, kw_only=True)
     """In a simulation, which rows of the space's table have been proposed."""
-    space: Any = eqx.field(default=None, repr=False, kw_only=True)
+    space: Product = eqx.field(default=UNPREPARED, repr=False, kw_only=True)
 
     @abstractmethod
     def weights(self, key: Array) -> tuple[Array, Any]:
@@ -161,15 +162,16 @@ class AdditiveThompson(Searcher):
 
     noise: float
     warm_up: int
-    covariance: Any = eqx.field(default=None, repr=False)
+    covariance: Array = eqx.field(default=UNPREPARED, repr=False)
 
     def __init__(self, noise: float = 0.5, warm_up: int = 5) -> None:
         self.noise = checks.number("noise", noise, least=0.01)
         self.warm_up = checks.count("warm_up", warm_up, least=0)
 
-    @property
-    def needs_float64(self) -> bool:  # type: ignore[override]
-        return self.trials is not None and len(self.trials.scores) > 4000 * self.noise**2
+    def cost(self) -> Cost:
+        return Cost(
+            needs_float64=self.trials is not None and len(self.trials.scores) > 4000 * self.noise**2
+        )
 
     def prepare(self, problem: Problem) -> Self:
         prepared, size = super().prepare(problem), problem.arms + 1
@@ -262,7 +264,7 @@ class NaiveSampling(Searcher):
     explore: float
     local: float
     overall: float
-    means: Any = eqx.field(default=None, repr=False)
+    means: Array = eqx.field(default=UNPREPARED, repr=False)
     """For each trial, the mean score of all those with its architecture."""
 
     def __init__(self, explore: float = 0.9, local: float = 0.2, overall: float = 0.0) -> None:

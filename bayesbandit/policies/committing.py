@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,14 +11,18 @@ from jax import Array
 
 from bayesbandit.backend import threefry
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core.component import UNPREPARED
 from bayesbandit.data import checks
-from bayesbandit.policies.learning import BeliefPolicy, choose_best, required_horizon
+from bayesbandit.policies.learning import Chooser, choose_best, required_horizon
 
 
-class _Committing(BeliefPolicy):
-    """Commitment waits for the rewards, so with batches exploration runs to the end of one."""
+class _Committing(Chooser):
+    """Explores, and then keeps the best sample mean.
 
-    tie_key: Any = eqx.field(default=None, repr=False, kw_only=True)
+    Commitment waits for the rewards, so with batches exploration runs to the end of one.
+    """
+
+    tie_key: Array = eqx.field(default=UNPREPARED, repr=False, kw_only=True)
     """The words of one key for all rounds, so that a tie at commitment is broken once."""
 
     @abstractmethod
@@ -39,10 +43,6 @@ class _Committing(BeliefPolicy):
 
     def forget(self, factor: Array) -> Self:
         return Policy.forget(self, factor)
-
-    @property
-    def needs_probs(self) -> bool:
-        return False
 
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         count, means = self.belief.tally.count, self.belief.marginals(context).mean()

@@ -1,6 +1,6 @@
 """Doubly-adaptive Thompson sampling."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from scipy import special
 from bayesbandit import estimators
 from bayesbandit.beliefs import marginals
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core.component import UNPREPARED
 from bayesbandit.data import checks
 from bayesbandit.policies.learning import draw_from, require_single_arms, required_horizon
 
@@ -42,12 +43,13 @@ class DATS(Policy):
     c: float | None
     clip: float | None
     estimator: Literal["adr", "dr", "ipw"] = eqx.field(static=True)
-    state: Any = eqx.field(repr=False)
-    exposure: Any = eqx.field(repr=False)
+    state: estimators.Estimator = eqx.field(repr=False)
+    exposure: Array = eqx.field(repr=False)
     """The variance of each arm's weighted sum of scores, for rewards of variance 1."""
-    active: Any = eqx.field(repr=False)
+    active: Array = eqx.field(repr=False)
     threshold: float = eqx.field(repr=False)
     sets_own_floor: ClassVar[bool] = True
+    waits_for_features: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class DATS(Policy):
         self.gamma, self.estimator = checks.number("gamma", gamma, least=0, most=1), estimator
         self.c = None if c is None else checks.number("c", c, least=0)
         self.clip = None if clip is None else checks.number("clip", clip, above=0, least=0, most=1)
-        self.state = self.exposure = self.active = None
+        self.state = self.exposure = self.active = UNPREPARED
         self.threshold = 0.0
 
     def prepare(self, problem: Problem) -> Self:

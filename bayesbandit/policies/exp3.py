@@ -1,7 +1,7 @@
 """Exponential weights, for rewards that need not be stationary."""
 
 import math
-from typing import Any, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space, Support
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.data import checks
 from bayesbandit.designs.floors import even_probs
 from bayesbandit.policies.learning import draw_from, require_single_arms
@@ -31,7 +32,8 @@ class Exp3(Policy):
 
     learning_rate: float | None
     gamma: float
-    losses: Any = eqx.field(default=None, repr=False)
+    losses: Leaf = eqx.field(default=None, repr=False)
+    waits_for_features: ClassVar[bool] = False
 
     def __init__(self, learning_rate: float | None = None, gamma: float = 0) -> None:
         given = learning_rate is not None
@@ -75,13 +77,14 @@ class Exp3P(Policy):
     """
 
     delta: float
-    log_weights: Any = eqx.field(default=None, repr=False)
-    epoch: Any = eqx.field(default=2.0, repr=False)
-    plays: Any = eqx.field(default=0.0, repr=False)
+    log_weights: Array = eqx.field(default=UNPREPARED, repr=False)
+    epoch: Leaf = eqx.field(default=2.0, repr=False)
+    plays: Leaf = eqx.field(default=0.0, repr=False)
+    waits_for_features: ClassVar[bool] = False
 
     def __init__(self, delta: float = 0.05) -> None:
         self.delta = checks.number("delta", delta, above=0, least=0, most=1)
-        self.log_weights, self.epoch, self.plays = None, 2.0, 0.0
+        self.log_weights, self.epoch, self.plays = UNPREPARED, 2.0, 0.0
 
     def prepare(self, problem: Problem) -> Self:
         problem.require_rewards(Support(0, 1), "Exp3P", "Rescale them, or use UCB(scale=...).")

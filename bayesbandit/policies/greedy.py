@@ -7,20 +7,25 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bayesbandit import random
-from bayesbandit.core import Belief, Context, Decision, Policy, Space
+from bayesbandit.core import Belief, Context, Cost, Decision, Policy, Space
 from bayesbandit.data import checks
 from bayesbandit.models import Model
-from bayesbandit.policies.learning import BeliefPolicy, choose_best
+from bayesbandit.policies.learning import Chooser, choose_best
 
 
 class Uniform(Policy):
     """A random action in every round: the even split of an A/B test."""
 
+    waits_for_features: ClassVar[bool] = False
+
+    def cost(self) -> Cost:
+        return Cost()
+
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         return Decision(space.random(key), space.best_probs(jnp.zeros(space.arms)))
 
 
-class Greedy(BeliefPolicy):
+class Greedy(Chooser):
     """Follow the best sample mean, untried arms first; with `model`, the best posterior mean."""
 
     randomises: ClassVar[bool] = False
@@ -32,7 +37,7 @@ class Greedy(BeliefPolicy):
         return choose_best(key, self.belief.marginals(context).mean(), space)
 
 
-class EpsilonGreedy(BeliefPolicy):
+class EpsilonGreedy(Chooser):
     """A random action with probability `epsilon`, and otherwise that of `Greedy(model)`."""
 
     epsilon: float
@@ -47,7 +52,7 @@ class EpsilonGreedy(BeliefPolicy):
         return mix(key, self.epsilon, self.belief.marginals(context).mean(), space)
 
 
-class EpsilonDecreasing(BeliefPolicy):
+class EpsilonDecreasing(Chooser):
     """`EpsilonGreedy` with `epsilon = min(1, epsilon0 ln(t) / t)` in round t.
 
     It explores about `epsilon0 ln(T)^2 / 2` times in T rounds, so `epsilon0` may exceed 1.

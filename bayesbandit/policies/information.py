@@ -1,6 +1,6 @@
 """Policies that weigh what a pull would reveal about the best arm."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -9,12 +9,12 @@ from jax import Array
 from jax.scipy.special import log_ndtr
 
 from bayesbandit import random
-from bayesbandit.core import Belief, Context, Decision, Joint, Problem, Space
+from bayesbandit.core import Belief, Context, Cost, Cumulants, Decision, Joint, Problem, Space
 from bayesbandit.core.belief import JOINT_DRAWS
 from bayesbandit.data import checks
 from bayesbandit.models import Model
 from bayesbandit.policies.learning import (
-    BeliefPolicy,
+    Chooser,
     averaged,
     draw_from,
     require_single_arms,
@@ -25,7 +25,7 @@ _RESOLVED = 0.01  # the least chance of a challenger that draws and quadrature r
 _MOST_REPEATS, _REPEATED_PAIRS = 16, 2**16
 
 
-class TopTwoThompson(BeliefPolicy):
+class TopTwoThompson(Chooser):
     """For finding the best arm, not for earning: Thompson sampling's choice, or its challenger.
 
     With probability `beta` it takes the arm that wins one posterior draw. Otherwise it takes the
@@ -34,11 +34,13 @@ class TopTwoThompson(BeliefPolicy):
     """
 
     beta: float
-    work: ClassVar[int] = 64
 
     def __init__(self, model: Model | Belief, beta: float = 0.5, inference: Any = "auto") -> None:
         self.model, self.inference = required_model(model, "TopTwoThompson"), inference
         self.beta = checks.number("beta", beta, least=0, most=1)
+
+    def cost(self) -> Cost:
+        return Cost(work=64)
 
     def prepare(self, problem: Problem) -> Self:
         require_single_arms(problem, "TopTwoThompson")
@@ -48,25 +50,37 @@ class TopTwoThompson(BeliefPolicy):
     def act(self, key: Array, context: Context, space: Space) -> Decision:
         best_key, draw_key = random.split(key)
         best = self.belief.best_probs(best_key, context, space.available)
-        leads = jnp.arange(best.size) == best.argmax()
-        rest = jnp.where(leads, 0, best)
-        mean, sd = self.belief.marginals(context).cumulants()[:2]
-        gap, variance = (
-            jnp.where(leads, mean, 0).sum() - mean,
-            jnp.where(leads, sd**2, 0).sum() + sd**2,
-        )
-        z = jnp.clip(gap / jnp.sqrt(variance + jnp.finfo(mean.dtype).tiny), -1e6, 1e6)
-        # A leader that is the only arm on offer is its own challenger.
-        far = jax.nn.softmax(space.masked(jnp.where(leads, -1e30, log_ndtr(-z)), -jnp.inf))
-        challenger = jnp.where(
-            rest.sum() < _RESOLVED, far, rest / jnp.maximum(rest.sum(), _RESOLVED)
-        )
-        odds = rest / (1 - rest)
-        second = best.max() * challenger + best * (odds.sum() - odds)
+        arms = self.belief.marginals(context).cumulants()
+        second = _second_choice(best, _challengers(best, arms, space))
         return draw_from(draw_key, self.beta * best + (1 - self.beta) * second)
 
 
-class IDS(BeliefPolicy):
+def _second_choice(best: Array, challengers: Array) -> Array:
+    """P(the second choice is j) = sum over i != j of p_i p_j / (1 - p_i), with p = `best`.
+
+    The leader's term is `p_leader * challengers_j`, which stays precise as `p_leader` nears 1.
+    """
+    rest = jnp.where(jnp.arange(best.size) == best.argmax(), 0, best)
+    odds = rest / (1 - rest)
+    return best.max() * challengers + best * (odds.sum() - odds)
+
+
+def _challengers(best: Array, arms: Cumulants, space: Space) -> Array:
+    """Each arm's chance of being best, given that the leader is not: p_j / (1 - p_leader).
+
+    Where that is too rare to resolve, it is taken in proportion to Phi(-gap_j / sd(gap_j)).
+    """
+    is_leader = jnp.arange(best.size) == best.argmax()
+    gap = jnp.where(is_leader, arms.mean, 0).sum() - arms.mean
+    variance = jnp.where(is_leader, arms.sd**2, 0).sum() + arms.sd**2
+    z = jnp.clip(gap / jnp.sqrt(variance + jnp.finfo(gap.dtype).tiny), -1e6, 1e6)
+    # A leader that is the only arm on offer is its own challenger.
+    by_tails = jax.nn.softmax(space.masked(jnp.where(is_leader, -1e30, log_ndtr(-z)), -jnp.inf))
+    rest = jnp.where(is_leader, 0, best)
+    return jnp.where(rest.sum() < _RESOLVED, by_tails, rest / jnp.maximum(rest.sum(), _RESOLVED))
+
+
+class IDS(Chooser):
     """Variance-based information-directed sampling (Russo and Van Roy, 2018).
 
     It minimises (expected regret)^2 / information over mixtures of two arms. An arm's information
@@ -75,10 +89,12 @@ class IDS(BeliefPolicy):
 
     repeats: int = eqx.field(static=True, default=1, repr=False)
     """How many sets of draws `probs` averages over, as many choices may share its answer."""
-    work: ClassVar[int] = JOINT_DRAWS
 
     def __init__(self, model: Model | Belief, inference: Any = "auto") -> None:
         self.model, self.inference = required_model(model, "IDS"), inference
+
+    def cost(self) -> Cost:
+        return Cost(work=JOINT_DRAWS)
 
     def prepare(self, problem: Problem) -> Self:
         require_single_arms(problem, "IDS")
@@ -110,15 +126,23 @@ class IDS(BeliefPolicy):
 
     def _mixture(self, key: Array, joint: Joint, space: Space) -> Array:
         offered = joint.among(space.available)
-        losses = offered.draws.max(axis=0) - joint.draws
-        regret = (losses * joint.weights).sum(axis=1)
-        wins = offered.wins()
-        centred = joint.draws - (joint.draws * joint.weights).sum(axis=1, keepdims=True)
-        chance = wins.sum(axis=1)
-        information = ((centred @ wins.T) ** 2 / jnp.where(chance > 0, chance, 1)).sum(axis=1)
+        regret, information = _expected_regret(joint, offered), _information(joint, offered)
         if space.available is not None:
             regret = space.masked(regret, 2 * space.masked(regret, 0).max() + 1)
         return least_ratio(key, regret, space.masked(information, 0))
+
+
+def _expected_regret(joint: Joint, offered: Joint) -> Array:
+    """E[max_j mu_j - mu_k], where j runs over the arms on offer."""
+    return ((offered.draws.max(axis=0) - joint.draws) * joint.weights).sum(axis=1)
+
+
+def _information(joint: Joint, offered: Joint) -> Array:
+    """Var(E[mu_k | best arm]) = sum over j of p_j (E[mu_k | j is best] - E[mu_k])^2."""
+    wins = offered.wins()
+    centred = joint.draws - (joint.draws * joint.weights).sum(axis=1, keepdims=True)
+    chance = wins.sum(axis=1)
+    return ((centred @ wins.T) ** 2 / jnp.where(chance > 0, chance, 1)).sum(axis=1)
 
 
 def least_ratio(key: Array, regret: Array, information: Array) -> Array:

@@ -1,17 +1,19 @@
 """What all policies that keep a belief have in common."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bayesbandit import random
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.beliefs import SampleMeans
-from bayesbandit.core import Belief, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core import Belief, Cost, Decision, Policy, Problem, Rows, Space
 from bayesbandit.data import checks
+from bayesbandit.inference import Engine
 from bayesbandit.models import Model
 from bayesbandit.models.conflicts import Conflict, Sample
 
@@ -23,7 +25,7 @@ class BeliefPolicy(Policy):
     """
 
     model: Model | Belief | None = eqx.field(default=None, kw_only=True)
-    inference: Any = eqx.field(default="auto", kw_only=True)
+    inference: str | Engine = eqx.field(default="auto", kw_only=True)
     belief: Any = eqx.field(default=None, kw_only=True)
 
     def __check_init__(self) -> None:
@@ -62,9 +64,8 @@ class BeliefPolicy(Policy):
     def forget(self, factor: Array) -> Self:
         return self.replace(belief=self.belief.forget(factor))
 
-    @property
-    def needs_probs(self) -> bool:
-        return type(self).update is not BeliefPolicy.update
+    def learns(self, problem: Problem) -> bool:
+        return True
 
     def diagnostics(self) -> dict[str, Array]:
         return self.belief.diagnostics()
@@ -77,9 +78,37 @@ class BeliefPolicy(Policy):
         return shown if self.model is None else {"": repr(self.model)} | shown
 
 
+class Chooser(BeliefPolicy):
+    """A `BeliefPolicy` that only chooses: features and rows are its belief's business."""
+
+    waits_for_features: ClassVar[bool] = False
+
+    def cost(self) -> Cost:
+        return Cost()
+
+
+def believers(policy: Policy) -> list[BeliefPolicy]:
+    """The parts of a policy that keep a belief, outermost first."""
+    return [part for part in policy.parts() if isinstance(part, BeliefPolicy)]
+
+
+def models_of(policy: Policy) -> list[Model]:
+    """A policy's models, before it is prepared. The first is the one that summarises it."""
+    return [part.model for part in believers(policy) if isinstance(part.model, Model)]
+
+
+def model_of(policy: Policy) -> Model | None:
+    return next(iter(models_of(policy)), None)
+
+
+def with_models(policy: Policy, change: Callable[[Model], Model]) -> Policy:
+    """The policy with each of its models changed."""
+    return jax.tree.map(lambda leaf: change(leaf) if isinstance(leaf, Model) else leaf, policy)
+
+
 def assuming_scale(policy: Policy) -> list[BeliefPolicy]:
     """The parts of a policy that rewards on another scale would mislead."""
-    return [p for p in policy.parts() if isinstance(p, BeliefPolicy) and p.assumes_scale]
+    return [part for part in believers(policy) if part.assumes_scale]
 
 
 def conflict_of(policy: Policy, problem: Problem, sample: Sample) -> Conflict | None:
@@ -107,7 +136,7 @@ def draw_from(key: Array, probs: Array) -> Decision:
 
 
 def require_single_arms(problem: Problem, policy: str) -> None:
-    if problem.space.slots > 1 or not problem.space.ordinal:
+    if not problem.space.is_single:
         raise ValueError(f"{policy} pulls one arm a round. Use Thompson or UCB for other actions.")
 
 

@@ -1,7 +1,7 @@
 """Policies for pairs that pay u_i u_j."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,12 +11,13 @@ from jax import Array
 from bayesbandit import random
 from bayesbandit.beliefs.rank_one import RankOneGibbs
 from bayesbandit.beliefs.sample_means import Tally
-from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space, Support
-from bayesbandit.policies.learning import BeliefPolicy, required_horizon
+from bayesbandit.core import Context, Cost, Decision, Policy, Problem, Rows, Space, Support
+from bayesbandit.core.component import UNPREPARED
+from bayesbandit.policies.learning import Chooser, required_horizon
 from bayesbandit.spaces import Matching, Offered, Pairs
 
 
-class RankOneThompson(BeliefPolicy):
+class RankOneThompson(Chooser):
     """Thompson sampling by a Gibbs sampler, for rewards of 0 or 1 with mean u_i u_j or u_i v_j.
 
     Each u has a Beta(alpha, beta) prior. It sorts a draw of them, and pairs neighbours.
@@ -45,19 +46,19 @@ class AdaptiveMatching(Policy):
     tournament, a cluster splits at any even rank where the items' intervals are disjoint.
     """
 
-    pairs: Any = eqx.field(default=None, repr=False)
+    pairs: Pairs = eqx.field(default=UNPREPARED, repr=False)
     log_horizon: float = eqx.field(default=0.0, repr=False)
-    counted: Any = eqx.field(default=None, repr=False)
+    counted: Tally = eqx.field(default=UNPREPARED, repr=False)
     """Whole tournaments. `unfinished` holds the games since."""
-    unfinished: Any = eqx.field(default=None, repr=False)
-    rank: Any = eqx.field(default=None, repr=False)
-    start: Any = eqx.field(default=None, repr=False)
+    unfinished: Tally = eqx.field(default=UNPREPARED, repr=False)
+    rank: Array = eqx.field(default=UNPREPARED, repr=False)
+    start: Array = eqx.field(default=UNPREPARED, repr=False)
     """Each item's cluster holds the ranks from `start` to before `end`."""
-    end: Any = eqx.field(default=None, repr=False)
+    end: Array = eqx.field(default=UNPREPARED, repr=False)
+    waits_for_features: ClassVar[bool] = False
 
-    @property
-    def needs_probs(self) -> bool:
-        return False
+    def cost(self) -> Cost:
+        return Cost()
 
     def prepare(self, problem: Problem) -> Self:
         space = problem.space

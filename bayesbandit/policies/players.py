@@ -13,6 +13,7 @@ from jax import Array, lax
 from bayesbandit import random
 from bayesbandit.beliefs import Tally
 from bayesbandit.core import Belief, Context, Decision, Policy, Problem, Rows, Space, Support
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.data import checks
 from bayesbandit.models import Model
 from bayesbandit.policies.thompson import Thompson
@@ -64,9 +65,7 @@ class Players(Wrapper):
             problem, space=TopK(1).prepare(problem.arms), players=problem.space.slots
         )
         if not isinstance(self.policy, Player):
-            own = dataclasses.replace(
-                own, rewards=problem.rewards["reward"], x_shape=None, x_names=None
-            )
+            own = dataclasses.replace(own, rewards=problem.rewards["reward"]).with_schema(None)
         return super().prepare(own).replace(count=own.players)
 
     def reset(self, key: Array) -> Self:
@@ -134,14 +133,14 @@ class MusicalChairs(Player):
     """
 
     explore: int
-    tally: Any = eqx.field(default=None, repr=False)
-    played: Any = eqx.field(default=0.0, repr=False)
-    seat: Any = eqx.field(default=-1, repr=False)
+    tally: Tally = eqx.field(default=UNPREPARED, repr=False)
+    played: float | Array = eqx.field(default=0.0, repr=False)
+    seat: Leaf = eqx.field(default=-1, repr=False)
     feedback: ClassVar[tuple[str, ...]] = ("collided",)
 
     def __init__(self, explore: int) -> None:
         self.explore = checks.count("explore", explore, most=10**9)
-        self.tally, self.played, self.seat = None, 0.0, np.int32(-1)
+        self.tally, self.played, self.seat = UNPREPARED, 0.0, np.int32(-1)
 
     def prepare(self, problem: Problem) -> Self:
         return super().prepare(problem).replace(tally=Tally.empty(problem.arms))
@@ -178,16 +177,16 @@ class MCTopM(Player):
         Use posterior draws as the indices, in place of KL-UCB's.
     """
 
-    learner: Any
+    learner: KLUCB | Thompson
     players: int = eqx.field(static=True, repr=False)
-    arm: Any = eqx.field(repr=False)
-    is_seated: Any = eqx.field(repr=False)
-    index: Any = eqx.field(repr=False)
+    arm: Array = eqx.field(repr=False)
+    is_seated: Leaf = eqx.field(repr=False)
+    index: Array = eqx.field(repr=False)
     feedback: ClassVar[tuple[str, ...]] = ("collided", "draw")
 
     def __init__(self, model: Model | Belief | None = None) -> None:
         self.learner = KLUCB() if model is None else Thompson(model)
-        self.players, self.arm, self.is_seated, self.index = 0, None, False, None
+        self.players, self.arm, self.is_seated, self.index = 0, UNPREPARED, False, UNPREPARED
 
     def prepare(self, problem: Problem) -> Self:
         prepared = super().prepare(problem)

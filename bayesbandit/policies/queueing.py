@@ -1,6 +1,6 @@
 """Policies for queues that share servers."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,7 +11,8 @@ from jax import Array, lax
 from bayesbandit import random
 from bayesbandit.backend import threefry
 from bayesbandit.beliefs import Tally
-from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core import Context, Cost, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core.component import UNPREPARED, Leaf
 from bayesbandit.data import checks
 from bayesbandit.envs.queues import FRESH, LENGTH, VIEW
 from bayesbandit.policies.pairing import round_robin
@@ -30,7 +31,7 @@ def _require_queues(problem: Problem, policy: str) -> None:
 class CentralScheduler(Policy):
     """Knows the servers' rates, and gives the k-th longest queue the k-th fastest server."""
 
-    service: Any
+    service: Leaf
 
     def __init__(self, service: Any) -> None:
         self.service = checks.array("service", service, least=0, most=1)
@@ -73,20 +74,22 @@ class ADeQuA(Player):
     """
 
     decay: float
-    number: Any = eqx.field(repr=False)
-    shared: Any = eqx.field(repr=False)
-    servers: Any = eqx.field(repr=False)
-    partners: Any = eqx.field(repr=False)
-    arrivals: Any = eqx.field(repr=False)
-    due: Any = eqx.field(repr=False)
+    number: Array = eqx.field(repr=False)
+    shared: Array = eqx.field(repr=False)
+    servers: Tally = eqx.field(repr=False)
+    partners: Tally = eqx.field(repr=False)
+    arrivals: Leaf = eqx.field(repr=False)
+    due: Leaf = eqx.field(repr=False)
     schedule: Any = eqx.field(repr=False)
     """This queue's server in each permutation, and where each one's share of (0, 1) ends."""
-    needs_float64: ClassVar[bool] = True
 
     def __init__(self, decay: float = 0.25) -> None:
         self.decay = checks.number("decay", decay, above=0, least=0, most=1)
-        self.number = self.shared = self.servers = self.partners = self.schedule = None
+        self.number = self.shared = self.servers = self.partners = self.schedule = UNPREPARED
         self.arrivals, self.due = 0.0, float(_FIRST_PLAN)
+
+    def cost(self) -> Cost:
+        return Cost(needs_float64=True)
 
     def prepare(self, problem: Problem) -> Self:
         _require_queues(problem, "ADeQuA")

@@ -9,12 +9,12 @@ from jax import Array
 from bayesbandit.core import Belief, Context, Decision, Space
 from bayesbandit.models import Model
 from bayesbandit.policies.learning import (
-    BeliefPolicy,
+    Chooser,
     required_model,
 )
 
 
-class Thompson(BeliefPolicy):
+class Thompson(Chooser):
     """Draw the expected rewards from the posterior, and take the best action under that draw.
 
     Every round of a batch gets a draw of its own.

@@ -13,14 +13,14 @@ from bayesbandit.data import checks
 from bayesbandit.models import Model, conflicts
 from bayesbandit.models.conflicts import Conflict, Sample
 from bayesbandit.policies.learning import (
-    BeliefPolicy,
+    Chooser,
     choose_best,
     required_horizon,
     required_model,
 )
 
 
-class UCB(BeliefPolicy):
+class UCB(Chooser):
     """The upper confidence bound `mean + scale * sqrt(c ln(t) / n)` in round t, after n pulls.
 
     The defaults give UCB1, which is for rewards in [0, 1].
@@ -84,7 +84,7 @@ class UCB(BeliefPolicy):
         return choose_best(key, arms.mean() + jnp.where(width > 0, width * arms.sd(), 0), space)
 
 
-class LinUCB(BeliefPolicy):
+class LinUCB(Chooser):
     """The posterior mean plus `alpha` posterior standard deviations, for a linear or any model."""
 
     alpha: float
@@ -99,7 +99,7 @@ class LinUCB(BeliefPolicy):
         return choose_best(key, arms.mean() + self.alpha * arms.sd(), space)
 
 
-class KLUCB(BeliefPolicy):
+class KLUCB(Chooser):
     """The largest q with `n KL(mean, q) <= ln t + c ln ln t`, for rewards in [0, 1].
 
     KL is the divergence between Bernoulli distributions.
@@ -128,7 +128,7 @@ class KLUCB(BeliefPolicy):
         return jnp.where(count > 0, bound, jnp.inf)
 
 
-class BayesUCB(BeliefPolicy):
+class BayesUCB(Chooser):
     """The posterior quantile of each arm's expected reward at level `1 - 1 / t`.
 
     Parameters

@@ -6,10 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from bayesbandit.core import Belief, Context, Cumulants, Decision, Problem, Space
+from bayesbandit.core import Belief, Context, Cost, Cumulants, Decision, Problem, Space
 from bayesbandit.models import Model
 from bayesbandit.policies.learning import (
-    BeliefPolicy,
+    Chooser,
     draw_from,
     require_single_arms,
     required_model,
@@ -19,7 +19,7 @@ from bayesbandit.solvers.constraints import Constraints
 from bayesbandit.spaces import Minimax
 
 
-class VBOS(BeliefPolicy):
+class VBOS(Chooser):
     """Draw from the p that maximises sum_i p_i (mean_i + I_i(-ln p_i)).
 
     I_i is the inverse rate function of arm i's posterior (O'Donoghue and Lattimore, 2021). It
@@ -35,7 +35,7 @@ class VBOS(BeliefPolicy):
     """
 
     constraints: Constraints | None
-    inequalities: Any = eqx.field(repr=False)
+    inequalities: tuple[Array, Array] | None = eqx.field(repr=False)
 
     def __init__(
         self,
@@ -49,9 +49,8 @@ class VBOS(BeliefPolicy):
         self.model, self.inference = required_model(model, "VBOS"), inference
         self.constraints, self.inequalities = constraints, None
 
-    @property
-    def needs_float64(self) -> bool:  # type: ignore[override]
-        return self.inequalities is not None
+    def cost(self) -> Cost:
+        return Cost(needs_float64=self.inequalities is not None)
 
     @property
     def sets_own_floor(self) -> bool:  # type: ignore[override]

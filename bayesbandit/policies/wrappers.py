@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,7 +11,8 @@ from jax import Array
 
 from bayesbandit import random
 from bayesbandit.backend import threefry
-from bayesbandit.core import Context, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core import Context, Cost, Decision, Policy, Problem, Rows, Space
+from bayesbandit.core.component import UNPREPARED
 from bayesbandit.data import checks
 from bayesbandit.designs.floors import even_probs, floored, restricted
 from bayesbandit.policies.learning import averaged, draw_from, require_single_arms
@@ -24,12 +25,16 @@ class Wrapper(Policy):
     """Passes everything on to `policy`."""
 
     policy: Policy
+    waits_for_features: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         if not isinstance(self.policy, Policy):
             raise TypeError(
                 f"policy must be a policy such as UCB(), but it is {checks.brief(self.policy)}."
             )
+
+    def cost(self) -> Cost:
+        return Cost()
 
     def prepare(self, problem: Problem) -> Self:
         return self.replace(policy=self.policy.prepare(problem))
@@ -46,12 +51,11 @@ class Wrapper(Policy):
     def forget(self, factor: Array) -> Self:
         return self.replace(policy=self.policy.forget(factor))
 
+    def learns(self, problem: Problem) -> bool:
+        return self.policy.learns(problem)
+
     def diagnostics(self) -> dict[str, Array]:
         return self.policy.diagnostics()
-
-    @property
-    def needs_probs(self) -> bool:
-        return self.policy.needs_probs
 
     @property
     def randomises(self) -> bool:  # type: ignore[override]
@@ -71,22 +75,31 @@ class Discounted(Wrapper):
 
     discount: float
     rate: float = eqx.field(repr=False)
-    now: Any = eqx.field(repr=False)
+    now: int | Array = eqx.field(repr=False)
+    has_memory: bool = eqx.field(static=True, default=True, repr=False)
+    """False for a policy that learns nothing, and so has nothing to forget."""
 
     def __init__(self, policy: Policy, discount: float) -> None:
         self.discount = checks.number("discount", discount, above=0, least=0, most=1)
         self.policy, self.rate, self.now = policy, -math.log(self.discount), 0
 
-    @property
-    def needs_float64(self) -> bool:  # type: ignore[override]
-        return bool(0 < self.rate < 1e-4)
+    def cost(self) -> Cost:
+        return Cost(needs_float64=bool(0 < self.rate < 1e-4))
 
     @property
     def sets_own_floor(self) -> bool:  # type: ignore[override]
         return self.policy.sets_own_floor
 
+    def prepare(self, problem: Problem) -> Self:
+        prepared = super().prepare(problem)
+        inner = next(part for part in prepared.parts() if not isinstance(part, Wrapper))
+        return prepared.replace(has_memory=isinstance(inner, Policy) and inner.learns(problem))
+
     def reset(self, key: Array) -> Self:
         return super().reset(key).forget(jnp.ones(()))
+
+    def forget(self, factor: Array) -> Self:
+        return super().forget(factor) if self.has_memory else self
 
     def probs(self, key: Array, context: Context, space: Space) -> Array:
         return probs_of(self.policy, key, context, space)
@@ -100,7 +113,7 @@ class Discounted(Wrapper):
             weights *= jnp.where((rows.span > 1) & (self.rate > 0), mean, 1)
         # The factor stays positive, so that no belief is left with nothing to scale.
         factor = jnp.maximum(jnp.exp(-self.rate * (now - self.now)), 1e-30)
-        policy = self.policy.forget(factor).update(key, rows._replace(repeats=weights))
+        policy = self.forget(factor).policy.update(key, rows._replace(repeats=weights))
         return self.replace(policy=policy, now=now)
 
 
@@ -118,18 +131,20 @@ class WithPropensities(Wrapper):
 
     floor: float
     decay: float
-    seen: Any = eqx.field(repr=False)
-    key: Any = eqx.field(repr=False)
+    seen: float | Array = eqx.field(repr=False)
+    key: Array = eqx.field(repr=False)
     """The words of the key behind any sampled probabilities, so that a batch shares them."""
     repeats: int = eqx.field(static=True, default=1, repr=False)
     """How many times to find sampled probabilities, whose noise a whole batch shares."""
-    work: ClassVar[int] = 64
     sets_own_floor: ClassVar[bool] = True
 
     def __init__(self, policy: Policy, floor: float = 1.0, decay: float = 0.7) -> None:
-        self.policy, self.seen, self.key = policy, 0.0, None
+        self.policy, self.seen, self.key = policy, 0.0, UNPREPARED
         self.floor = checks.number("floor", floor, least=0, most=1)
         self.decay = checks.number("decay", decay, least=0, most=1)
+
+    def cost(self) -> Cost:
+        return Cost(work=64)
 
     @property
     def randomises(self) -> bool:  # type: ignore[override]
@@ -144,6 +159,9 @@ class WithPropensities(Wrapper):
             )
         is_shared = problem.live and problem.x_shape is None and problem.arms <= _FEW_ARMS
         return super().prepare(problem).replace(repeats=_REPEATS if is_shared else 1)
+
+    def learns(self, problem: Problem) -> bool:
+        return True  # its floor decays
 
     def reset(self, key: Array) -> Self:
         inner_key, own_key = random.split(key)

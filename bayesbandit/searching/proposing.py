@@ -17,6 +17,8 @@ class Exhausted(ValueError):
 
 
 class Proposer:
+    """Finds the best open architecture, and remembers which are feasible."""
+
     def __init__(self, space: Product) -> None:
         self.space = space
         self._feasible: dict[Options, bool] = {}

@@ -1,11 +1,10 @@
 """`Search`, and `search` for the whole loop in one call."""
 
 import math
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -21,8 +20,8 @@ from bayesbandit.policies.architectures import MOST_TRIALS, Searcher
 from bayesbandit.searching.proposing import Exhausted, Options, Proposer
 from bayesbandit.spaces import Product
 from bayesbandit.storage.fingerprints import fingerprints
-from bayesbandit.storage.ledger import PENDING, Call, Entry, Ledger, Setup
-from bayesbandit.storage.sqlite import File, Transaction
+from bayesbandit.storage.journal import Journal
+from bayesbandit.storage.ledger import PENDING, Call, Entry, Setup
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,6 +30,8 @@ _FIRST_FAILURES = 5  # with no success, after which the objective is taken to be
 
 
 class _AlreadyScored(ValueError):
+    """A trial was given a second score."""
+
     pass
 
 
@@ -83,15 +84,15 @@ class Search:
                 f"RandomSearch(), but it is {checks.brief(method)}."
             )
         self._seed, self._sign = checks.count("seed", seed, least=0), -1 if minimize else 1
-        self._ledger, self._proposer, self._lock = Ledger(), Proposer(self.space), threading.RLock()
-        self._file = None if path is None else File(path)
+        self._journal, self._proposer = Journal(path), Proposer(self.space)
+        self._ledger = self._journal.ledger
         self._state, self._learned = self._prepared(1), 0
         goal: dict[str, Any] = {"search": "minimize" if minimize else "maximize"}
         goal |= {} if path is None else fingerprints(self.space)
         setup = Setup(self._seed, self.space.labels, None, identity=goal)
-        with self._call() as transaction:
+        with self._journal.call():
             if not self._ledger.calls:
-                self._commit(transaction, [Entry(Call("setup", time.time(), setup))])
+                self._journal.commit([Entry(Call("setup", time.time(), setup))])
             elif mismatch := _mismatch(self._ledger.setup, setup):
                 raise ValueError(f"{path} holds {mismatch}, or use another path.")
 
@@ -99,7 +100,7 @@ class Search:
         """Propose a `Trial`, or a list of `n` different ones. The list is short if few are left."""
         count = 1 if n is None else checks.count("n", n, least=0, most=MOST_TRIALS)
         slots, trials = self.space.slots, []
-        with self._call() as transaction:
+        with self._journal.call():
             first = self._ledger.size // slots
             state = self._caught_up(first + count)
             tried = set(map(tuple, self._options().tolist()))
@@ -120,7 +121,7 @@ class Search:
                 proposals.append(options)
                 trials.append(Trial(number, self.space.architecture(options)))
             if proposals:
-                self._commit(transaction, [self._proposal_entry(proposals)])
+                self._journal.commit([self._proposal_entry(proposals)])
         return trials[0] if n is None else trials
 
     def tell(self, trial: Trial | int, score: Any, *, error: str | None = None) -> None:
@@ -132,7 +133,7 @@ class Search:
             What went wrong, to keep in the log.
         """
         value = _score(score)
-        with self._call() as transaction:
+        with self._journal.call():
             slots, number = self.space.slots, trial.id if isinstance(trial, Trial) else trial
             number = checks.count("trial", number, least=0)
             rows = self._ledger.rows[number * slots : (number + 1) * slots].copy()
@@ -143,7 +144,7 @@ class Search:
                 )
             rows["reward"], rows["count"], rows["rewarded"] = value, 1, self._ledger.next_call
             note = None if error is None else str(error).encode(errors="replace").decode()
-            self._commit(transaction, [Entry(Call("observe", time.time(), note), rows)])
+            self._journal.commit([Entry(Call("observe", time.time(), note), rows)])
 
     def run(self, objective: Callable[[dict[str, Any]], Any], budget: int) -> Self:
         """Evaluate until `budget` trials are finished in all, starting with any that are pending.
@@ -190,7 +191,7 @@ class Search:
 
     def pending(self) -> list[Trial]:
         """The trials that await their scores, such as those cut short by an interruption."""
-        with self._call(write=False):
+        with self._journal.call(write=False):
             options, numbers = (
                 self._options(),
                 np.flatnonzero(self._firsts()["rewarded"] == PENDING),
@@ -200,7 +201,7 @@ class Search:
     @property
     def best(self) -> Trial:
         """The feasible architecture with the best score, or mean score if it has several."""
-        with self._call(write=False):
+        with self._journal.call(write=False):
             options, scores = self._options(), pd.Series(self._firsts()["reward"][:, 0])
         scores = scores.where([*map(self.space.is_feasible, options)])
         if scores.isna().all():
@@ -213,7 +214,7 @@ class Search:
 
     def log(self) -> pd.DataFrame:
         """A row for each trial: its `score`, its `status`, any `error`, and its options."""
-        with self._call(write=False):
+        with self._journal.call(write=False):
             rows, options, calls = self._firsts(), self._options(), self._ledger.calls
         scores, waits = rows["reward"][:, 0], rows["rewarded"] == PENDING
         columns: dict[Any, Any] = {
@@ -240,24 +241,8 @@ class Search:
         method = type(self.method).__name__
         return f"Search of {self.space!r} by {method}: {counts or 'no trials'}{best}"
 
-    @contextmanager
-    def _call(self, write: bool = True) -> Iterator[Transaction | None]:
-        lanes.check_not_forked()
-        with (
-            self._lock,
-            self._file.transaction(self._ledger, write) if self._file else nullcontext() as held,
-        ):
-            yield held
-
-    def _commit(self, transaction: Transaction | None, entries: list[Entry]) -> None:
-        if transaction is not None:
-            transaction.commit(self._ledger, entries, None)
-        self._ledger.add(entries, len(self._ledger.calls), 0)
-        if transaction is not None:
-            transaction.acknowledge()
-
     def _count_trials(self) -> int:
-        with self._call(write=False):
+        with self._journal.call(write=False):
             return len(self._firsts())
 
     def _settle(self, trial: Trial, score: float | None, error: str | None = None) -> None:

@@ -10,10 +10,13 @@ from jax import Array, lax
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.backend.lanes import Lanes, is_lanes
 from bayesbandit.core import EMPTY, Context, Decision, Environment, Policy, Rows, Space
+from bayesbandit.inference.weighted import broken_densities
 from bayesbandit.simulation.watching import Watch, Watches
+from bayesbandit.tracing import Program
+from bayesbandit.tracing.indexing import strays
 
-NO_FAULT = np.iinfo(np.int32).max
-BAD_ARM, BAD_REWARD = 0, 1
+NO_FAULT = np.uint32(2**32 - 1)
+FAULTS = BAD_FEATURES, BAD_ARM, BAD_REWARD = range(3)
 
 _STREAMS = ("instance", "features", "step", "reset", "act", "update")
 
@@ -52,7 +55,7 @@ class State(NamedTuple):
     totals, carries
         The metrics' sums, and what rounding has dropped from them.
     fault
-        Twice the first round that went wrong, plus BAD_ARM or BAD_REWARD.
+        The first round that went wrong, times the number of `FAULTS`, plus which it was.
     """
 
     policy: Policy
@@ -86,7 +89,7 @@ def begin(
     """A block's state before its first round."""
     environment, streams = instances
     policy = lanes.vmap(lambda p, key: p.reset(threefry.wrap(key)))(policy, streams["reset"])
-    pulls, fault = jnp.zeros(space.arms, "int32"), jnp.asarray(NO_FAULT, "int32")
+    pulls, fault = jnp.zeros(space.arms, "int32"), jnp.asarray(NO_FAULT)
     state = State(policy, environment, space, streams, pulls, fault, {}, {})
     zero = jnp.zeros((), "int32")
     rows, _, metrics = jax.eval_shape(
@@ -99,7 +102,7 @@ def begin(
 
 def advance(
     plan: Plan, state: State, start: Array, stops: Array, count: Array, rounds: Array
-) -> tuple[State, Any, dict[str, Any]]:
+) -> tuple[State, Any, Any]:
     """Play from batch `start` to each of `stops[:count]`, recording the totals there.
 
     With a log, stops are one batch apart, and each records its batch's rows too.
@@ -133,19 +136,19 @@ def advance(
     return state, recorded, lanes.vmap(_diagnostics)(state)
 
 
-def _diagnostics(state: State) -> dict[str, Array]:
+def _diagnostics(state: State) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The numbers to report, and any broken densities."""
     own, watched = state.policy.diagnostics(), state.watch.diagnostics() if state.watch else {}
     if taken := sorted(own.keys() & watched.keys()):
         raise ValueError(f"stop= reports {taken[0]!r} itself. Rename the policy's diagnostic.")
-    return own | watched
+    return own | watched, broken_densities(state.policy)
 
 
 def _play_batch(plan: Plan, state: State, step: Array, rounds: Array) -> tuple[State, Rows]:
     first = step * plan.batch
     last = jnp.minimum(first + plan.batch, rounds)
     if plan.batch == 1:
-        environment, decision, rows, prompt, metrics = _play_round(state, state.environment, first)
-        fault = _fault(state.space, decision, rows, first)
+        environment, fault, rows, prompt, metrics = _play_round(state, state.environment, first)
     else:
         environment, (rows, prompt), metrics, fault = _play_rounds(plan, state, first, last)
     watch = state.watch and state.watch.update(prompt or rows, environment, first, last)
@@ -169,7 +172,7 @@ def _play_rounds(plan: Plan, state: State, first: Array, last: Array) -> tuple[A
     changes = []
 
     def play(environment: Environment, round: Array) -> tuple[Environment, Any]:
-        stepped, decision, rows, prompt, metrics = _play_round(state, environment, round)
+        stepped, fault, rows, prompt, metrics = _play_round(state, environment, round)
         changes.append(stepped is not environment)
         real = round < last
         if changes[-1]:
@@ -181,7 +184,7 @@ def _play_rounds(plan: Plan, state: State, first: Array, last: Array) -> tuple[A
         return stepped, (
             [each and each._replace(valid=each.valid & real) for each in (rows, prompt)],
             {name: jnp.where(real, value, 0) for name, value in metrics.items()},
-            jnp.where(real, _fault(state.space, decision, rows, round), NO_FAULT),
+            jnp.where(real, fault, NO_FAULT),
         )
 
     def play_piece(rounds: Array) -> Any:
@@ -209,8 +212,10 @@ def _play_rounds(plan: Plan, state: State, first: Array, last: Array) -> tuple[A
 
 def _play_round(
     state: State, environment: Environment, round: Array
-) -> tuple[Environment, Decision, Rows, Rows | None, dict[str, Array]]:
-    """The second rows are this round's own, if a watch needs them and the first came late."""
+) -> tuple[Environment, Array, Rows, Rows | None, dict[str, Array]]:
+    """The next environment, any fault, the rows that arrive, and the metrics. The second rows are
+    this round's own, if a watch needs them and the first came late.
+    """
     context = Context(round, environment.features(_key(state, "features", round), round))
     decision = _checked(state.policy.act(_key(state, "act", round), context, state.space), state)
     key, prompt = _key(state, "step", round), None
@@ -226,7 +231,7 @@ def _play_round(
     if rows.round is None:
         rows = rows._replace(round=jnp.full(rows.arm.shape, round))
     metrics = {name: jnp.asarray(value, float) for name, value in metrics.items()}
-    return environment, decision, rows, prompt, metrics
+    return environment, _fault(state, context, decision, rows), rows, prompt, metrics
 
 
 def _key(state: State, stream: str, round: Array) -> Array:
@@ -256,15 +261,23 @@ def _checked(decision: Any, state: State) -> Decision:
     return decision._replace(arm=arm.astype("int32"))
 
 
-def _fault(space: Space, decision: Decision, rows: Rows, round: Array) -> Array:
-    def any_of(flags: Array) -> Array:
-        return flags[0] if flags.size == 1 else flags.any()
-
-    fault = jnp.asarray(NO_FAULT, "int32")
-    for reward in jax.tree.leaves(rows.reward):
-        fault = jnp.where(any_of(rows.valid & ~jnp.isfinite(reward)), 2 * round + BAD_REWARD, fault)
-    stray = ((decision.arm < 0) & (decision.arm != EMPTY)) | (decision.arm >= space.arms)
-    return jnp.where(any_of(stray), 2 * round + BAD_ARM, fault)
+def _fault(state: State, context: Context, decision: Decision, rows: Rows) -> Array:
+    arms = state.space.arms
+    flags = [
+        (BAD_REWARD, rows.valid & ~jnp.isfinite(part)) for part in jax.tree.leaves(rows.reward)
+    ]
+    flags.append((BAD_ARM, ((decision.arm < 0) & (decision.arm != EMPTY)) | (decision.arm >= arms)))
+    for part in (*state.policy.parts(), *state.environment.parts()):
+        if isinstance(part, Program) and part.looks_up_features:
+            every_arm = jnp.arange(arms, dtype="int32")
+            is_stray = strays(part, every_arm, context.x, by_features=True)
+            flags.append((BAD_FEATURES, jnp.asarray(is_stray)))
+    fault, first = jnp.asarray(NO_FAULT), context.round.astype("uint32") * np.uint32(len(FAULTS))
+    for kind, found in flags:
+        fault = jnp.where(
+            found[0] if found.size == 1 else found.any(), first + np.uint32(kind), fault
+        )
+    return fault
 
 
 def _settled(plan: Plan, state: State) -> State:

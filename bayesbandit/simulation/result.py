@@ -9,9 +9,9 @@ import pandas as pd
 
 from bayesbandit.core import Environment, Problem
 from bayesbandit.data import checks, logs, tables
+from bayesbandit.data.schema import Schema
 from bayesbandit.designs.cells import Basis
 from bayesbandit.designs.stopping import CONSTANT_RATES, StopRule
-from bayesbandit.inference.weighted import NOT_FINITE
 from bayesbandit.simulation.loop import Plan
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ class Result:
         """By policy and replicate, for approximate posteriors: counts of `refits`, `poor_fits` and
         each kind of trouble. For `DATS`: which arms it `removed`.
         """
-        shown = {k: v for k, v in self._diagnostics.items() if not k.startswith(NOT_FINITE)}
-        return self._labelled(shown, "arm", self._arms)
+        return self._labelled(self._diagnostics, "arm", self._arms)
 
     @property
     def regret(self) -> "xr.DataArray":
@@ -213,22 +212,25 @@ class Result:
         valid = rows["valid"][replicate]
         order = np.argsort(rows["round"][replicate][valid], kind="stable")  # rewards may come late
         rows = {name: column[replicate][valid][order] for name, column in rows.items()}
-        arm, x, probs, labels = rows["arm"], rows.get("x"), rows.get("probs"), self._problem.labels
-        columns = {"arm": self._arms[arm]}
-        for name, values in (_under("reward", rows) or {"reward": rows["reward"]}).items():
-            columns[name] = values.astype(float)
-        columns["propensity"] = np.full(arm.size, np.nan)
-        if probs is not None:
-            probs = np.minimum(probs, 1)  # rounding can leave a certain choice just over 1
-            columns["propensity"] = probs[np.arange(arm.size), arm].astype(float)
-            columns |= {
-                f"p_{label}": p for label, p in zip(labels, probs.T.astype(float), strict=True)
-            }
-        columns["batch"] = rows["round"].astype(np.int64) // self._batch
-        if self._problem.space.slots > 1:
-            columns["round"] = rows["round"].astype(np.int64)
-        table = logs.with_features(columns, x, self._problem.x_names)
-        return logs.marked(table, x is None)
+        arm, schema, rounds = rows["arm"], self._problem.schema, rows["round"].astype(np.int64)
+        rewards = _under("reward", rows) or {"reward": rows["reward"]}
+        propensity, by_arm = np.full(arm.size, np.nan), {}
+        if "probs" in rows:
+            probs = np.minimum(rows["probs"], 1).astype(float)  # rounding can leave one just over 1
+            propensity = probs[np.arange(arm.size), arm]
+            by_arm = dict(zip(self._problem.labels, probs.T, strict=True))
+        several = {"round": rounds} if self._problem.space.slots > 1 else {}
+        x = rows.get("x")
+        return logs.write(
+            self._arms[arm],
+            {name: values.astype(float) for name, values in rewards.items()},
+            propensity,
+            by_arm,
+            before={},
+            after={"batch": rounds // self._batch} | several,
+            features={} if x is None else (schema or Schema(x.shape[1:])).table(x),
+            context_free=x is None,
+        )
 
     @property
     def _policies(self) -> pd.Index:

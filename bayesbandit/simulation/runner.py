@@ -12,7 +12,7 @@ import numpy as np
 
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Environment, Policy, Rows, Space
-from bayesbandit.inference.weighted import density_error
+from bayesbandit.inference.weighted import check_densities
 from bayesbandit.simulation import loop
 from bayesbandit.simulation.devices import Devices
 from bayesbandit.simulation.loop import Plan, State
@@ -137,14 +137,13 @@ class Run:
         when = np.int32(step), padded, np.int32(stops.size), np.int32(self.study.rounds)
         began = time.perf_counter()
         state, recorded, diagnostics = devices.call(loop.advance, plan, state, *when)
-        fault, (totals, rows), diagnostics = devices.fetch(
+        fault, (totals, rows), (diagnostics, broken) = devices.fetch(
             (state.fault, recorded, diagnostics), plan, len(block)
         )
         played = int(stops[-1]) - step
         self._retime(played, time.perf_counter() - began)
         where = f" in replicate {block.start} of policy {self.name!r}"
-        if error := density_error(diagnostics, where):
-            raise error
+        check_densities(broken, where)
         self._check(fault, {k: v[stops.size - 1] for k, v in totals.items()}, block.start)
         self._store(block, stops, totals, rows)
         self._put(block, {f"diagnostics/{k}": v.T.astype(float) for k, v in diagnostics.items()})
@@ -165,8 +164,13 @@ class Run:
 
     def _check(self, fault: np.ndarray, totals: dict[str, np.ndarray], first: int) -> None:
         if fault.min() != loop.NO_FAULT:
-            round, kind = divmod(int(fault.min()), 2)
+            round, kind = divmod(int(fault.min()), len(loop.FAULTS))
             where = f"in round {round + 1} of replicate {first + fault.argmin()}"
+            if kind == loop.BAD_FEATURES:
+                raise IndexError(
+                    f"The features {where} make a model index past the end of an array, under "
+                    f"policy {self.name!r}. Give the array more entries, or limit the features."
+                )
             if kind == loop.BAD_REWARD:
                 raise SimulationError(
                     f"The environment gave a reward that is not finite {where}. Check its "

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from bayesbandit.backend import lanes, machine
+from bayesbandit.backend import lanes, machine, plain
 from bayesbandit.simulation.loop import Plan
 
 _CACHE_CELLS, _MOST_LANES, _FEWEST_LANES = 20_480, 2048, 64
@@ -37,7 +37,7 @@ def count_workers(devices: int = 1) -> int:
     """The threads to use: one to feed accelerators, or enough for every core. Each feeds all the
     `devices`.
     """
-    if not lanes.on_cpu():
+    if not lanes.on_cpu() or plain.is_on():  # only `lanes` keeps threads from hanging LAPACK
         return 1
     return max(1, machine.cores() // devices)
 

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 from bayesbandit.backend import lanes
-from bayesbandit.core import Belief, Environment, Policy, Problem
+from bayesbandit.core import Environment, Policy, Problem, as_environment, total_cost
 from bayesbandit.data import checks
 from bayesbandit.designs.stopping import StopRule
 from bayesbandit.inference import FitWarning
 from bayesbandit.models import Model
+from bayesbandit.policies.learning import models_of
 from bayesbandit.simulation import pilot, runner, sizing, watching
 from bayesbandit.simulation.devices import Devices, gathered, share, together
 from bayesbandit.simulation.precision import needs_float64
@@ -91,7 +92,7 @@ def simulate(
     workers = None if workers is None else checks.count("workers", workers, most=4096)
     if precision not in ("auto", "float64"):
         raise ValueError(f"precision must be 'auto' or 'float64', but it is {precision!r}.")
-    named, environment = _named(policies), _as_environment(environment)
+    named, environment = _named(policies), as_environment(environment)
     if is_first_release := checkpoints.is_from_first_release(checkpoint):
         named = {name: identity.as_first_read(policy) for name, policy in named.items()}
         environment = identity.as_first_read(environment)
@@ -103,7 +104,9 @@ def simulate(
     with lanes.settings():
         world = environment.prepare(replicates, rounds).as_arrays()
         prepared = {name: _prepared(name, policy, problem) for name, policy in named.items()}
-    checks.memory("The environment's buffers", 24.0 * world.stored, "Lower rounds or the delay.")
+    checks.memory(
+        "The environment's buffers", 24.0 * total_cost(world).stored, "Lower rounds or the delay."
+    )
     if not is_first_release:
         pilot.check_scales(named.values(), environment, world, problem, replicates)
     own = share(replicates)
@@ -154,28 +157,27 @@ def _runs(
     log: bool,
     precision: str,
 ) -> list[runner.Run]:
-    parts = {name: [*policy.parts(), *problem.space.parts()] for name, policy in policies.items()}
-    iterative = {
-        name: any(isinstance(p, Belief) and p.iterative for p in parts[name]) for name in parts
-    }
+    costs = {name: total_cost(policy, problem.space) for name, policy in policies.items()}
     numbers = study.environment, list(policies.values())
     float64 = (
         precision == "float64"
         or jax.enable_x64.value
-        or any(part.needs_float64 for name in parts for part in parts[name])
-        or needs_float64(problem, study.rounds, numbers, any(iterative.values()))
+        or any(cost.needs_float64 for cost in costs.values())
+        or needs_float64(
+            problem, study.rounds, numbers, any(cost.is_iterative for cost in costs.values())
+        )
     )
     runs = []
     for number, (name, policy) in enumerate(policies.items()):
         state = max(np.size(leaf) for leaf in jax.tree.leaves((policy, 0)))
-        work = max(math.prod(problem.x_shape or ()), *(part.work for part in parts[name]))
-        width, stored = problem.arms * work, study.environment.stored
-        if iterative[name]:
+        work = max(math.prod(problem.x_shape or ()), costs[name].work)
+        width, stored = problem.arms * work, total_cost(study.environment).stored
+        if is_iterative := costs[name].is_iterative:
             stored += _REFIT_CELLS + 16 * state
         else:
             width = max(width, state)
         shape = sizing.Shape(
-            len(study.replicates), problem.batch, problem.arms, width, stored, iterative[name]
+            len(study.replicates), problem.batch, problem.arms, width, stored, is_iterative
         )
         plan = sizing.make_plan(shape, workers * study.devices.count, log, float64)
         watches = None if rule is None else watching.watches(rule, policy, problem)
@@ -184,10 +186,9 @@ def _runs(
 
 
 def _bindings(policies: dict[Hashable, Policy], problem: Problem) -> list[Any]:
-    models = (getattr(part, "model", None) for each in policies.values() for part in each.parts())
     # A player's model sees none of the environment's features.
-    seen = dataclasses.replace(problem, x_shape=None) if problem.players else problem
-    return [model.binding(seen) for model in models if isinstance(model, Model)]
+    seen = problem.with_schema(None) if problem.players else problem
+    return [model.binding(seen) for policy in policies.values() for model in models_of(policy)]
 
 
 def _resume(runs: list[runner.Run], folder: Any, settings: dict[str, Any]) -> None:
@@ -234,17 +235,6 @@ def _named(policies: Any) -> dict[Hashable, Policy]:
                 f"name, but it is {checks.brief(policy)}."
             )
     return named
-
-
-def _as_environment(environment: Any) -> Environment:
-    if isinstance(environment, Model):
-        return environment.environment()
-    if not isinstance(environment, Environment):
-        raise TypeError(
-            "environment must be a Model or an environment such as envs.Bernoulli([0.1, 0.2]), but "
-            f"it is {checks.brief(environment)}."
-        )
-    return environment
 
 
 def _prepared(name: Hashable, policy: Policy, problem: Problem) -> Policy:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesbandit.core import Component, Environment, Policy, Problem, Rows, Support
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks
 from bayesbandit.designs.cells import (
     Basis,
@@ -30,15 +31,17 @@ _CANDIDATES = 4  # in focus, among many arms
 class Finding(NamedTuple):
     """The verdict of one look, and how far the arm that it names truly led its rivals."""
 
-    winner: Any
-    winner_lead: Any
-    control_lead: Any
-    assumes_constant_rates: Any
-    round: Any
+    winner: Leaf
+    winner_lead: Leaf
+    control_lead: Leaf
+    assumes_constant_rates: Leaf
+    round: Leaf
 
 
 class Watch(Component):
-    """It reads rows as they are chosen, and stops once the rewards of those that decide have come.
+    """A stopping rule in one replicate.
+
+    It reads rows as they are chosen, and stops once the rewards of those that decide have come.
 
     Attributes
     ----------
@@ -50,10 +53,10 @@ class Watch(Component):
 
     question: Question
     evidence: Evidence
-    turns: Any
+    turns: Leaf
     finding: Finding = Finding(np.int32(-1), 0.0, 0.0, False, np.int32(0))
-    stop_round: Any = np.int32(0)
-    has_stopped: Any = False
+    stop_round: Leaf = np.int32(0)
+    has_stopped: bool | Array = False
 
     def update(self, rows: Rows, environment: Environment, first: Array, last: Array) -> Self:
         """Look after the `rows` of the rounds from `first` to `last`, in their order."""
@@ -62,7 +65,7 @@ class Watch(Component):
             turn = self.turns[self.evidence.focus]
             surcharge = jnp.log(turn * (turn + 1.0))
         watch = self.replace(evidence=self._read(rows, first, last))
-        winner, assumes_constant = self.question.verdict(watch.evidence, 0.0, surcharge)
+        winner, assumes_constant = self.question.review(watch.evidence, 0.0, surcharge)
         leads = self._true_leads(environment.means_in(last - 1), winner)
         latest = Finding(winner, *leads, assumes_constant, last)
         finding = chosen(self.finding.winner >= 0, self.finding, latest)
@@ -167,14 +170,10 @@ def fitted_rule(rule: Any, problem: Problem) -> StopRule:
         raise TypeError(f"stop must be a StopRule(...), but it is {checks.brief(rule)}.")
     if problem.x_shape is not None or problem.arms < 2:
         raise ValueError("stop= needs an environment with two or more arms, and no features.")
-    if problem.revalued:
-        raise ValueError(
-            "stop= compares mean rewards, but this model values arms by its 'expected_reward' "
-            "site. Simulate without stop=."
-        )
+    fitted = rule.for_problem(problem, "Simulate without stop=.")
     if rule.bounds is not None:
         problem.require_rewards(Support(*rule.bounds), "The stopping rule", "Widen its bounds.")
-    return rule.for_rewards(problem.require_one_reward("A stopping rule"))
+    return fitted
 
 
 def watches(rule: StopRule, policy: Policy, problem: Problem) -> Watches:

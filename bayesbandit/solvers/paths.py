@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,8 @@ class Layer(NamedTuple):
     An arm may be `EMPTY`, for a move that scores 0, or `BLOCKED`. Paths start from state 0.
     """
 
-    arm: Any
-    target: Any
+    arm: np.ndarray
+    target: np.ndarray
 
 
 def packed(layers: Sequence[Layer]) -> list[Layer] | Layer:

@@ -20,6 +20,8 @@ _LEEWAY = 1e-8  # gives constraints that leave no freedom an interior
 
 
 class _Iterate(NamedTuple):
+    """The primal and dual variables of the interior-point method."""
+
     point: Array
     slack: Array
     multipliers: Array

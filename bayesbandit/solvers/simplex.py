@@ -19,6 +19,8 @@ _MOST_STEPS = 200
 
 
 class _Bracket(NamedTuple):
+    """The state of the search for the multiplier at which the probabilities sum to 1."""
+
     value: Array
     low: Array
     high: Array

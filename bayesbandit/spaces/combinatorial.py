@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from bayesbandit import random
-from bayesbandit.core import EMPTY, Space
+from bayesbandit.core import EMPTY, Cost, Space
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks, labelling
 from bayesbandit.data.labelling import Labels
 from bayesbandit.solvers import paths
@@ -27,7 +28,7 @@ class Combinatorial(Space):
     members: Labels = eqx.field(static=True, repr=False)
     slots: int = eqx.field(static=True)
     arms: int = eqx.field(static=True)
-    position: Any = eqx.field(default=None, repr=False, kw_only=True)
+    position: Leaf = eqx.field(default=None, repr=False, kw_only=True)
     """Each member's arm, or None if they are in the same order."""
     ordinal: ClassVar[bool] = False
     covers_all_arms: ClassVar[bool] = True
@@ -154,7 +155,7 @@ class Partition(Combinatorial):
         dict of such lists.
     """
 
-    table: Any = eqx.field(repr=False)
+    table: Leaf = eqx.field(repr=False)
     ordinal: ClassVar[bool] = True
 
     def __init__(self, groups: Any) -> None:
@@ -179,16 +180,15 @@ class Partition(Combinatorial):
 class Listed(Combinatorial):
     """Any of the listed `actions`, each a list of arms by label or position. Sizes may differ."""
 
-    table: Any = eqx.field(repr=False)
+    table: np.ndarray = eqx.field(repr=False)
     covers_all_arms: ClassVar[bool] = False
 
     def __init__(self, actions: Any) -> None:
         self.members, self.table = table_of("actions", actions)
         self.slots, self.arms, self.position = self.table.shape[1], len(self.members), None
 
-    @property
-    def work(self) -> int:  # type: ignore[override]
-        return -(-self.table.size // self.arms)
+    def cost(self) -> Cost:
+        return Cost(work=-(-self.table.size // self.arms))
 
     def _best(self, key: Array, scores: Array) -> Array:
         row = random.argmax(key, jnp.where(self.table >= 0, scores[self.table], 0).sum(axis=1))
@@ -244,9 +244,8 @@ class Path(Combinatorial):
         numbered = [(number[start], number[end]) for start, end in pairs]
         self.layers = paths.packed(paths.dag_layers(numbered, depth, number[source]))
 
-    @property
-    def work(self) -> int:  # type: ignore[override]
-        return paths.count_moves(self.layers) // self.arms + 1
+    def cost(self) -> Cost:
+        return Cost(work=paths.count_moves(self.layers) // self.arms + 1)
 
     def _best(self, key: Array, scores: Array) -> Array:
         return paths.longest(key, scores, self.layers)

@@ -12,6 +12,7 @@ import pandas as pd
 from jax import Array
 
 from bayesbandit import random
+from bayesbandit.core import Cost
 from bayesbandit.data import checks, labelling
 from bayesbandit.data.labelling import Labels
 from bayesbandit.solvers import paths, scheduling
@@ -32,7 +33,7 @@ class Pairing(Combinatorial):
         The two items `[2, K]` of each pair. `Matching` numbers its rows first, then its columns.
     """
 
-    ends: Any = eqx.field(repr=False)
+    ends: np.ndarray = eqx.field(repr=False)
     layers: Any = eqx.field(repr=False)
     sides: tuple[Labels, Labels] = eqx.field(static=True, repr=False)
     items: int = eqx.field(static=True)
@@ -51,9 +52,8 @@ class Pairing(Combinatorial):
     def ordinal(self) -> bool:  # type: ignore[override]
         return self.one
 
-    @property
-    def work(self) -> int:  # type: ignore[override]
-        return paths.count_moves(self.layers) // self.arms + 1
+    def cost(self) -> Cost:
+        return Cost(work=paths.count_moves(self.layers) // self.arms + 1)
 
     def _in_order(self, matrix: np.ndarray, axes: Any) -> np.ndarray:
         """A matrix, with any labels on its `axes` in the order of the items."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bayesbandit import random
-from bayesbandit.core import Cumulants, Decision, Space
+from bayesbandit.core import Cost, Cumulants, Decision, Space
 from bayesbandit.solvers.saddle import game_strategies
 
 
@@ -28,7 +28,9 @@ class Minimax(Space):
     slots: int = eqx.field(static=True, default=1, init=False)
     arms: int = eqx.field(static=True, default=0, init=False)
     ordinal: ClassVar[bool] = False
-    needs_float64: ClassVar[bool] = True
+
+    def cost(self) -> Cost:
+        return Cost(needs_float64=True)
 
     def prepare(self, arms: int) -> "Minimax":
         if arms != self.rows * self.columns:

@@ -14,7 +14,7 @@ class Offered(Space):
     """The actions of `space` that use only the arms in `mask[K]`. An experiment passes this."""
 
     space: Space
-    mask: Any
+    mask: Array
     arms: int = eqx.field(static=True)
     slots: int = eqx.field(static=True)
 

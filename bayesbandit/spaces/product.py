@@ -12,7 +12,8 @@ import pandas as pd
 from jax import Array
 
 from bayesbandit import random
-from bayesbandit.core import Space
+from bayesbandit.core import Cost, Space
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks
 from bayesbandit.data.labelling import Labels
 from bayesbandit.spaces.combinatorial import capped
@@ -44,7 +45,7 @@ class Product(Space):
     """
 
     choices: Any = eqx.field(static=True)
-    allowed: Any
+    allowed: Leaf
     """In a simulation, whether each architecture is feasible."""
     sizes: tuple[int, ...] = eqx.field(static=True)
     slots: int = eqx.field(static=True)
@@ -81,9 +82,8 @@ class Product(Space):
         """The number of architectures, feasible or not."""
         return math.prod(self.sizes)
 
-    @property
-    def work(self) -> int:  # type: ignore[override]
-        return self.size // self.arms + 1 if self.allowed is not None else 1
+    def cost(self) -> Cost:
+        return Cost(work=self.size // self.arms + 1 if self.allowed is not None else 1)
 
     @property
     def starts(self) -> np.ndarray:

@@ -22,6 +22,7 @@ FORMAT = 1
 SAVE_SECONDS = 30.0
 _CLAIM_SECONDS = 5.0
 _RULE = "stop.control"  # a setting that the stopping rule of 0.1.0 lacked
+_OLD_FLAGS = "diagnostics/not finite at site "  # 0.1.0 saved these, which were always false
 
 Arrays = dict[str, np.ndarray]
 
@@ -61,7 +62,7 @@ class Checkpoint:
             known = known | {_RULE: "None", "stop.constant_rates": "False"}
             del known["replicates"]  # so that the finished ones can be asked for
         if (found := identity.difference(known, given)) is not None:
-            found = found.partition(f" in {build()}")[0] + " differs" * (build() in found)
+            found = found.partition(f" in {build()}")[0] + (" differs" if build() in found else "")
             raise ValueError(
                 f"{self.folder} holds another study: {found}. Repeat the first call, or give a new "
                 "folder."
@@ -94,7 +95,8 @@ class Checkpoint:
 
     def _read(self, file: Path) -> Arrays:
         with self._reporting(file), file.open("rb") as stream:
-            return dict(np.load(stream, allow_pickle=False))
+            arrays = np.load(stream, allow_pickle=False)
+            return {name: arrays[name] for name in arrays if not name.startswith(_OLD_FLAGS)}
 
     def _write(self, file: Path, data: bytes) -> None:
         """The file is whole or as it was, whenever the process dies."""

@@ -32,6 +32,7 @@ from bayesbandit.tracing.truncated import TruncatedNormal
 _SPREADS = np.geomspace(0.05, 8, 16)
 _REWARDS = (-2.3, 0.0, 0.4, 1.0, 3.0, 57.0)
 _FEATURE_ROWS, _LARGEST_INDEX = 128, 1000
+_STORED_NAMES = {"RankOneGibbs": "RankOne"}  # classes keep the names that files know them by
 
 RELEASE = "release"
 """An entry that the identities of 0.1.0 lack."""
@@ -133,7 +134,7 @@ def _settings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Model):
         yield name, "a model"
     elif dataclasses.is_dataclass(value):
-        yield name, type(value).__name__
+        yield name, _STORED_NAMES.get(type(value).__name__, type(value).__name__)
         if isinstance(value, Space) and (definition := value.definition()):
             yield f"{name}'s definition", [float(zlib.crc32(definition.encode())), 0.0]
         for field in dataclasses.fields(value):
@@ -201,7 +202,7 @@ def _probe(program: Program, rewards: dict[str, jax.Array]) -> dict[str, jax.Arr
             return None
         shape = (arm.size, *program.x_shape)
         spread = (jnp.arange(math.prod(shape)).reshape(shape) * 0.618034 + number * 0.001) % 1
-        if program.indexes_by_x:
+        if "x" in program.indices or (program.source.features and program.looks_up_features):
             return jnp.floor(_LARGEST_INDEX**spread) - 1
         return jnp.sign(_wave(shape, 0.3)) * 10 ** (8 * spread - 2)
 

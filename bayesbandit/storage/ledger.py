@@ -8,19 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesbandit.data import tables
 from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Schema
 
 PENDING = 0
 """The `rewarded` call of a row that has no reward yet. Calls count from 1."""
-
-
-class Features(NamedTuple):
-    """The shape and names of one arm's features. `per_arm` is None until a choice shows it."""
-
-    shape: tuple[int, ...]
-    names: tables.Names
-    per_arm: bool | None
 
 
 class Setup(NamedTuple):
@@ -39,7 +31,7 @@ class Setup(NamedTuple):
     seed: int
     labels: Labels
     horizon: int | None
-    features: Features | None = None
+    features: Schema | None = None
     priors: tuple[dict[str, Any], ...] = ()
     sites: tuple[str, ...] = ("reward",)
     identity: dict[str, Any] | None = None
@@ -50,7 +42,7 @@ class Setup(NamedTuple):
 
 
 class Call(NamedTuple):
-    """docs/storage.md lists the kinds, and their details."""
+    """One call that changed an experiment. docs/storage.md lists the kinds and their details."""
 
     kind: str
     time: float
@@ -79,7 +71,10 @@ def _row_type(sites: int, x_shape: tuple[int, ...] | None) -> np.dtype:
 
 
 class Ledger:
-    """Arrays grow by doubling, so a call costs the same however many came before."""
+    """An experiment's calls, rows and probability vectors.
+
+    Arrays grow by doubling, so a call costs the same however many came before.
+    """
 
     def __init__(self) -> None:
         self.calls: list[Call] = []

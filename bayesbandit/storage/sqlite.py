@@ -14,9 +14,10 @@ import numpy as np
 
 from bayesbandit.data import checks
 from bayesbandit.data.checks import StorageError
-from bayesbandit.storage.ledger import PENDING, Call, Entry, Features, Ledger, Setup
+from bayesbandit.data.schema import Schema
+from bayesbandit.storage.ledger import PENDING, Call, Entry, Ledger, Setup
 
-FORMAT = 1
+FORMAT = 2
 _APPLICATION = 0x42616E64  # "Band"
 _WAIT_SECONDS = 60
 _ROWS_AT_ONCE = 50_000
@@ -30,8 +31,19 @@ _TABLES = {
     "count REAL NOT NULL, variance REAL, reward",
     "checkpoint": "call INTEGER NOT NULL, layout TEXT NOT NULL, arrays BLOB NOT NULL",
 }
+# Each format's steps from the one before. A new file is made in format 1, and then takes them all.
+_MIGRATIONS = {
+    2: (
+        "ALTER TABLE pulls ADD COLUMN unit",
+        "ALTER TABLE pulls ADD COLUMN time REAL",
+        "ALTER TABLE rewards ADD COLUMN time REAL",
+        "ALTER TABLE rewards ADD COLUMN metrics BLOB",
+        "CREATE INDEX pulls_by_unit ON pulls (unit) WHERE unit IS NOT NULL",
+    )
+}
 _PULL = ("id", "call", "arm", "propensity", "vector", "round", "span", "x")
 _REWARD = ("id", "rewarded", "count", "variance", "reward")
+_COLUMNS = {"pulls": ", ".join(_PULL), "rewards": "id, call, count, variance, reward"}
 _ADVICE = {
     "SQLITE_FULL": "The disk is full. Free some space and repeat the call.",
     "SQLITE_IOERR": "The disk may be full or failing. Free some space and repeat the call.",
@@ -52,7 +64,7 @@ class Snapshot(NamedTuple):
 
 
 class File:
-    """It is open only during a transaction, so there is nothing to close."""
+    """The SQLite file at `path`. It is open only during a transaction, so it needs no closing."""
 
     def __init__(self, path: Any) -> None:
         if not isinstance(path, str | os.PathLike) or str(path) in ("", ":memory:"):
@@ -87,11 +99,11 @@ class File:
 
 
 class Transaction:
-    """Closing the connection undoes whatever was not committed."""
+    """The reads and writes of one call. Closing its connection undoes what was not committed."""
 
     def __init__(self, file: File, connection: sqlite3.Connection) -> None:
         self.file, self.execute, self.connection = file, connection.execute, connection
-        self.is_new = False
+        self.is_new, self._format = False, 1
 
     def load(self, ledger: Ledger) -> None:
         """Read what `ledger` lacks."""
@@ -112,15 +124,18 @@ class Transaction:
         vectors = self.execute("SELECT probs FROM vectors WHERE vector >= ?", [ledger.vector_count])
         for size, group in itertools.groupby((probs for (probs,) in vectors), len):
             ledger.add_vectors(_array(list(group), (size // 8,)))
-        for cells in self._chunks("SELECT * FROM pulls WHERE id >= ?", ledger.size):
+        for cells in self._chunks(
+            f"SELECT {_COLUMNS['pulls']} FROM pulls WHERE id >= ?", ledger.size
+        ):
             rows = np.zeros(len(cells[0]), ledger.rows.dtype)
             rows["reward"] = np.nan
             ledger.put_rows(_filled(rows, _PULL, cells))
         for arrivals, *cells in self._chunks(
-            "SELECT * FROM rewards WHERE arrival > ?", self.file._arrivals
+            f"SELECT arrival, {_COLUMNS['rewards']} FROM rewards WHERE arrival > ?",
+            self.file._arrivals,
         ):
-            ids = np.array(cells[0])
-            ledger.put_rows(_filled(ledger.rows[ids], _REWARD, cells)[ids.argsort()])
+            latest_first = _filled(ledger.rows[list(cells[0])], _REWARD, cells)[::-1]
+            ledger.put_rows(latest_first[np.unique(latest_first["id"], return_index=True)[1]])
             self.file._arrivals = arrivals[-1]
 
     def checkpoint(self, after: int) -> Snapshot | None:
@@ -134,9 +149,9 @@ class Transaction:
         """Write entries that `ledger` does not yet hold."""
         if self.is_new:
             self.execute(f"PRAGMA application_id = {_APPLICATION}")
-            self.execute(f"PRAGMA user_version = {FORMAT}")
             for name, columns in _TABLES.items():
                 self.execute(f"CREATE TABLE {name} ({columns})")
+        self._migrate()
         for number, ((kind, time, details), rows, vectors) in enumerate(entries, ledger.next_call):
             text = None if details is None else json.dumps(_plain(details), ensure_ascii=False)
             self.execute("INSERT INTO calls VALUES (?, ?, ?, ?)", (number, kind, time, text))
@@ -146,8 +161,8 @@ class Transaction:
                     enumerate((v.astype("<f8").tobytes() for v in vectors), ledger.vector_count),
                 )
             if rows is not None:
-                self._insert("pulls VALUES (", rows[rows["call"] == number], _PULL)
-                self._insert("rewards VALUES (NULL, ", rows[rows["rewarded"] != PENDING], _REWARD)
+                self._insert("pulls", rows[rows["call"] == number], _PULL)
+                self._insert("rewards", rows[rows["rewarded"] != PENDING], _REWARD)
         if checkpoint and sum(array.nbytes for array in checkpoint.arrays) < _LARGEST_CHECKPOINT:
             archive = io.BytesIO()
             np.savez(archive, *checkpoint.arrays)
@@ -162,6 +177,14 @@ class Transaction:
         """Note that the ledger now holds what was committed. Otherwise it is read back later."""
         self.file._arrivals = self._arrivals
 
+    def _migrate(self) -> None:
+        """Within the transaction of the first write, so that it is done whole or not at all."""
+        for number in range(self._format + 1, FORMAT + 1):
+            for step in _MIGRATIONS[number]:
+                self.execute(step)
+            self.execute(f"PRAGMA user_version = {number}")
+        self._format = FORMAT
+
     def _is_empty(self) -> bool:
         self._one("PRAGMA schema_version")  # reading first undoes an interrupted write
         return self.file.path.stat().st_size == 0
@@ -169,10 +192,11 @@ class Transaction:
     def _check(self, thorough: bool) -> None:
         if self._one("PRAGMA application_id") != _APPLICATION:
             raise self.file.error("SQLITE_NOTADB")
-        if (version := self._one("PRAGMA user_version")) > FORMAT:
+        self._format = self._one("PRAGMA user_version")
+        if self._format > FORMAT:
             raise StorageError(
-                f"{self.file.path} has format {version}, and this release reads up to {FORMAT}. "
-                "Upgrade bayesbandit. Nothing was changed."
+                f"{self.file.path} has format {self._format}, and this release reads up to "
+                f"{FORMAT}. Upgrade bayesbandit. Nothing was changed."
             )
         # SQLite reads the missing end of a last page as zeros.
         if thorough and (
@@ -189,12 +213,14 @@ class Transaction:
         while found := cursor.fetchmany(_ROWS_AT_ONCE):
             yield [[row[i] for row in found] for i in range(len(found[0]))]
 
-    def _insert(self, into: str, rows: np.ndarray, fields: tuple[str, ...]) -> None:
+    def _insert(self, table: str, rows: np.ndarray, fields: tuple[str, ...]) -> None:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             chunk = rows[start : start + _ROWS_AT_ONCE]
             columns = [_cells(chunk, name) for name in fields]
+            marks = ", ".join("?" * len(fields))
             self.connection.executemany(
-                f"INSERT INTO {into}{', '.join('?' * len(fields))})", zip(*columns, strict=True)
+                f"INSERT INTO {table} ({_COLUMNS[table]}) VALUES ({marks})",
+                zip(*columns, strict=True),
             )
 
 
@@ -225,16 +251,14 @@ def _filled(rows: np.ndarray, fields: tuple[str, ...], cells: list[Any]) -> np.n
 def _plain(details: Any) -> Any:
     if not isinstance(details, Setup):
         return details
-    return details._asdict() | {"features": details.features and details.features._asdict()}
+    return details._asdict() | {"features": details.features and details.features.as_json()}
 
 
 def _details(kind: str, plain: Any) -> Any:
     """The reverse of `_plain`."""
     if kind != "setup":
         return plain
-    features = plain["features"] and Features(
-        **{k: _tuples(v) for k, v in plain["features"].items()}
-    )
+    features = plain["features"] and Schema.from_json(plain["features"])
     return Setup(**{name: _tuples(value) for name, value in plain.items()})._replace(
         features=features
     )

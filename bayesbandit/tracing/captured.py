@@ -25,6 +25,8 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class _Table(np.ndarray):
+    """A NumPy array that a traced index can read."""
+
     def __getitem__(self, index: Any) -> Any:
         if any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(index)):
             return jnp.asarray(self.view(np.ndarray))[index]

@@ -35,6 +35,9 @@ class Place(NamedTuple):
     power: int
 
 
+Places = tuple[Place, ...]
+
+
 class Conjugacy(NamedTuple):
     """A proof that a model is conjugate.
 

@@ -1,9 +1,7 @@
 """Check that a NumPyro function describes a bandit, with errors that show the fix."""
 
 import difflib
-import inspect
 import math
-from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
-from jax.lax import GatherScatterMode
 from numpyro.distributions import constraints
 
 from bayesbandit.backend import lanes
-from bayesbandit.backend.lanes import graph
 from bayesbandit.core import Support
 from bayesbandit.data import checks
+from bayesbandit.data.schema import Schema
 from bayesbandit.tracing import distributions
 from bayesbandit.tracing.effects import check_effects
+from bayesbandit.tracing.indexing import strays
+from bayesbandit.tracing.limits import as_support, widest_bounds
 from bayesbandit.tracing.program import (
     EXPECTED,
     ModelError,
@@ -33,9 +31,9 @@ from bayesbandit.tracing.program import (
     plausible,
     site_shape,
 )
+from bayesbandit.tracing.signature import check_features
 
 _FEW, _MORE = 5, 7  # numbers of rows to trace with
-_ENDS = (("lower_bound", -math.inf), ("upper_bound", math.inf))
 _REWARD_LINE = 'numpyro.sample("reward", dist.Normal(mean[arm], 1), obs=reward)'
 
 
@@ -61,16 +59,18 @@ class _Seen(NamedTuple):
 
 
 def check_contract(
-    source: Source, params: dict[str, Any], arms: int, x_shape: tuple[int, ...] | None
+    source: Source, params: dict[str, Any], arms: int, schema: Schema | None
 ) -> CheckedProgram:
     """Find a function's sites and check it. Call in 64-bit mode."""
+    if schema is not None:
+        check_features(source, schema)
     shapes = tuple((name, np.shape(value), np.result_type(value)) for name, value in params.items())
-    program = _inspect(source, shapes, arms, x_shape).replace(params=params)
-    error, (together, alone, bounds, illegal) = _probe(program)
-    if (message := error.get()) is not None:
+    program = _inspect(source, shapes, arms, schema).replace(params=params)
+    is_stray, (together, alone, bounds, illegal) = jax.device_get(_probe(program))
+    if is_stray is not None and is_stray.any():
         raise ModelError(
-            f"{source.name} indexes past the end of an array when arm runs from 0 to {arms - 1} "
-            f"({message.strip()}) Give every per-arm array {arms} entries, or change arms=."
+            f"{source.name} indexes past the end of an array when arm runs from 0 to {arms - 1}. "
+            f"Give every per-arm array {arms} entries, or change arms=."
         )
     for (site, argument), found in illegal.items():
         if found:
@@ -87,38 +87,14 @@ def check_contract(
                 "and pass them in through params= or x."
             )
     has_row_bounds = any(bound.get("varies", False) for bound in bounds.values())
-    supports = {name: _support(**bound) for name, bound in bounds.items()}
+    supports = {name: as_support(**bound) for name, bound in bounds.items()}
     return CheckedProgram(program, supports, has_row_bounds)
 
 
-def check_signature(source: Source, params: Mapping[str, Any]) -> None:
-    """Check that the function can be called as `fn(arm, x=..., **params)`."""
-    signature = inspect.signature(source.function)
-    for name in ("arm", "x", "reward"):
-        if name in params:
-            raise ModelError(f"params cannot hold {name!r}, which is passed with the rows.")
-    try:
-        signature.bind(0, **params, **({"x": 0} if source.takes("x") else {}))
-    except TypeError as error:
-        raise ModelError(
-            f"{source.name}{signature} cannot be called with params {list(params)}: {error}. Write "
-            "it as fn(arm, x=None, reward=None, **params), where x may be left out and reward "
-            "needs its default."
-        ) from None
-
-
 @lru_cache(maxsize=256)
-def _inspect(
-    source: Source, shapes: tuple[Any, ...], arms: int, x_shape: tuple[int, ...] | None
-) -> Program:
+def _inspect(source: Source, shapes: tuple[Any, ...], arms: int, schema: Schema | None) -> Program:
     params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}
-    program = Program(params, source, arms, x_shape)
-    try:
-        _sketch(program, _FEW, False)
-    except TypeError as error:
-        if x_shape is None or "integer" not in str(error):
-            raise
-        program = program.replace(indexes_by_x=True)
+    program = _with_indices(Program(params, source, arms, schema))
     (few, mean_shape), (more, _) = (_sketch(program, rows, False) for rows in (_FEW, _MORE))
     observed = _observed_names(source, few, more)
     for name, seen in few.items():
@@ -166,12 +142,42 @@ def _inspect(
         for name in factors
         if (given[name].density_shape, longer[name].density_shape) == ((_FEW,), (_MORE,))
     ]
+    may_stray = schema is not None and not source.encodes
     return program.replace(
+        looks_up_features=may_stray and jax.eval_shape(_stray_by_features, program) is not None,
         has_masks=any(given[name].masked for name in observed),
         factors=tuple(name for name in factors if name not in per_row)
         + tuple(site.name for site in program.latents if given[site.name].weighted),
         row_factors=tuple(per_row),
     )
+
+
+def _with_indices(program: Program) -> Program:
+    """The program, with integers for the real features that it cannot be traced without."""
+
+    def traces(indices: list[str]) -> bool:
+        try:
+            _sketch(program.replace(indices=tuple(indices)), _FEW, False)
+        except TypeError as error:
+            if program.schema is None or "integer" not in str(error):
+                raise
+            return False
+        return True
+
+    if traces([]):
+        return program
+    assert program.schema is not None
+    real = [feature.name for feature in program.schema.features if feature.kind == "real"]
+    needed = [name for name in program.source.features if name in real]
+    needed += ["x"] if program.source.takes("x") else []
+    for name in list(needed):
+        if traces(fewer := [other for other in needed if other != name]):
+            needed = fewer
+    return program.replace(indices=tuple(needed))
+
+
+def _stray_by_features(program: Program) -> Array | None:
+    return strays(program, *program.blank_rows(1), by_features=True)
 
 
 def _sketch(
@@ -196,12 +202,12 @@ def _sketch(
                 distributions.mask(site["fn"]) is not True,
                 is_weighted(site),
             )
-        for name in difflib.get_close_matches(EXPECTED, sites, cutoff=0.9) * (
-            EXPECTED not in sites
+        if EXPECTED not in sites and (
+            close := difflib.get_close_matches(EXPECTED, sites, cutoff=0.9)
         ):
             raise ModelError(
-                f"Site {name!r} of {program.source.name} would be ignored. Name it {EXPECTED!r} to "
-                "rank arms by it, or give it a clearly different name."
+                f"Site {close[0]!r} of {program.source.name} would be ignored. Name it "
+                f"{EXPECTED!r} to rank arms by it, or give it a clearly different name."
             )
         return sites[EXPECTED]["value"] if EXPECTED in sites else None
 
@@ -323,33 +329,12 @@ def _probe(program: Program) -> Any:
             "prior": jnp.broadcast_to(sum(priors), arm.shape),
         }
 
-    error, together = index_error(evaluate, arm, x, reward), evaluate(arm, x, reward)
+    is_stray = strays(program, arm, x, by_features=False, latents=latents)
+    together = evaluate(arm, x, reward)
     alone = jax.vmap(evaluate)(*jax.tree.map(lambda column: column[:, None], (arm, x, reward)))
-    bounds = {name: _bounds(first[name]["fn"], second[name]["fn"]) for name in reward}
+    bounds = {name: widest_bounds(first[name]["fn"], second[name]["fn"]) for name in reward}
     alone = {name: value[:, 0] for name, value in alone.items()}
-    return error, (together, alone, bounds, _illegal_arguments(first, second))
-
-
-def index_error(function: Callable[..., Any], *arguments: Any) -> checkify.Error:
-    """Any index past the end of an array, unless the code says what to do there, as by a `mode`."""
-    flat = graph.flatten(jax.make_jaxpr(function)(*arguments))
-
-    def apply(operation: graph.Operation, operands: list[Any]) -> list[Any]:
-        equation = operation.equation
-        if equation.primitive.name != "gather":
-            return graph.bind(equation, *operands)
-        mode, fill = equation.params["mode"], equation.params["fill_value"]
-        has_fill = mode == GatherScatterMode.FILL_OR_DROP and abs(fill or 0) < 2**31 - 1
-        if mode == GatherScatterMode.CLIP or has_fill:
-            axes = list(equation.params["dimension_numbers"].start_index_map)
-            last = np.subtract(operation.inputs[0].aval.shape, equation.params["slice_sizes"])[axes]
-            operands[1] = jnp.clip(operands[1], 0, last).astype(operation.inputs[1].aval.dtype)
-        return graph.bind(equation, *operands)
-
-    run = checkify.checkify(
-        lambda *given: graph.evaluate(flat, given, apply), checkify.index_checks
-    )
-    return run(*jax.tree.leaves(arguments))[0]
+    return is_stray, (together, alone, bounds, _illegal_arguments(first, second))
 
 
 def _illegal_arguments(first: Sites, second: Sites) -> dict[tuple[str, str], Array]:
@@ -363,67 +348,3 @@ def _illegal_arguments(first: Sites, second: Sites) -> dict[tuple[str, str], Arr
                 fixed = jnp.array_equal(value, getattr(other, argument), equal_nan=True)
                 illegal[name, argument] = fixed & ~jnp.all(constraint(value))
     return illegal
-
-
-def _bounds(first: Any, second: Any) -> dict[str, Any]:
-    """The widest limits on a site's values. One that moves with the latents or x is none."""
-    one, other = distributions.base_support(first), distributions.base_support(second)
-    if hasattr(one, "values"):
-        return {"values": one.values}
-
-    def limit(name: str, default: float, widest: Any) -> Array:
-        a, b = (jnp.asarray(getattr(s, name, default), float) for s in (one, other))
-        return jnp.where(jnp.array_equal(a, b), widest(a), default)
-
-    boolean = type(one) is type(constraints.boolean)
-    low = limit("lower_bound", 0 if boolean else -math.inf, jnp.min)
-    high = limit("upper_bound", 1 if boolean else math.inf, jnp.max)
-    ends = [jnp.asarray(getattr(one, name, 0), float) for name, _ in _ENDS]
-    varies = any(end.ndim for end in ends)
-    closed = jnp.any(one(low))
-    return {
-        "low": low,
-        "high": high,
-        "integer": one.is_discrete,
-        "closed": closed,
-        "varies": varies,
-    }
-
-
-def row_limits(program: Program, arm: Array, x: Array | None, reward: Any) -> dict[str, Any]:
-    """Each row's least and greatest reward `[N]`, by site. One that latents move is infinite."""
-
-    def limits(shift: float) -> dict[str, list[Array]]:
-        sites = program.run(
-            lambda site: plausible(site, lambda shape: jnp.full(shape, shift)), arm, x, reward
-        )
-        supports = {
-            s.name: distributions.base_support(sites[s.name]["fn"]) for s in program.observed
-        }
-        return {
-            name: [jnp.broadcast_to(getattr(support, end, none), arm.shape) for end, none in _ENDS]
-            for name, support in supports.items()
-        }
-
-    first, second = limits(-2.0), limits(3.0)
-    return {
-        name: [
-            jnp.where(a == b, a, none)
-            for a, b, (_, none) in zip(first[name], second[name], _ENDS, strict=True)
-        ]
-        for name in first
-    }
-
-
-def _support(
-    values: Any = None,
-    low: Any = 0,
-    high: Any = 0,
-    integer: Any = False,
-    closed: Any = True,
-    **_: Any,
-) -> Support:
-    if values is not None:
-        return Support.of(np.asarray(values))
-    low = float(low) if closed or math.isinf(low) else math.nextafter(low, math.inf)
-    return Support(low, float(high), bool(integer))

@@ -166,8 +166,10 @@ class Coordinates(Component):
 
 
 class _Affine(NamedTuple):
-    loc: Any
-    scale: Any
+    """Standardises each entry by its own location and scale."""
+
+    loc: float | Array
+    scale: float | Array
 
     def forward(self, framed: Array) -> Array:
         return self.loc + self.scale * framed
@@ -180,6 +182,8 @@ class _Affine(NamedTuple):
 
 
 class _Triangular(NamedTuple):
+    """Standardises a vector by its mean and its covariance's Cholesky factor."""
+
     loc: Array
     tril: Array
 

@@ -1,5 +1,6 @@
 """What we need to know about NumPyro's distributions, and one that it lacks."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -14,6 +15,8 @@ from bayesbandit.tracing.truncated import TruncatedNormal
 
 
 class _Listed(constraints.Constraint):
+    """The constraint of being one of some values."""
+
     is_discrete = True
 
     def __init__(self, values: Array) -> None:
@@ -111,6 +114,10 @@ def draw(key: Array, distribution: Any) -> Array:
     base = unwrapped(distribution, masks=True)
     if truncated := TruncatedNormal.of(base):
         return truncated.draw(key, distribution.shape())
+    if isinstance(base, dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial):
+        whole = copy.copy(base)  # NumPyro draws only from a whole number of trials, typed as one
+        whole.total_count = jnp.asarray(base.total_count).astype(int)
+        return whole.expand(distribution.shape()).sample(key)
     sampler = _SAMPLERS.get(type(base))
     return distribution.sample(key) if sampler is None else sampler(key, base, distribution.shape())
 

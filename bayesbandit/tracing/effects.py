@@ -84,7 +84,11 @@ def check_effects(program: Program) -> None:
                 "learnt. Remove the handler, or make the site a constant."
             )
     # LocScaleReparam's own parameter changes the coordinates, and not the model.
-    shifts = {n: jnp.int32(0) for n in sorted(names) if n[:-8] + "decentered" not in sites}
+    shifts = {
+        n: jnp.int32(0)
+        for n in sorted(names)
+        if n.removesuffix("centered") + "decentered" not in sites
+    }
     if not shifts:
         return
     flat = graph.flatten(jax.make_jaxpr(densities)(shifts, program))

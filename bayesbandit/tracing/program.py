@@ -1,8 +1,9 @@
 """A NumPyro function as a pytree that can be run on rows with given latents."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,6 +15,8 @@ from numpyro.distributions import biject_to
 
 from bayesbandit.backend import lanes
 from bayesbandit.core import Component
+from bayesbandit.data.labelling import Labels
+from bayesbandit.data.schema import Schema
 from bayesbandit.tracing import distributions
 from bayesbandit.tracing.captured import with_own_arrays
 
@@ -36,16 +39,32 @@ class Source:
 
     function: Callable[..., Any]
     settings: Mapping[str, Any]
+    features: tuple[str, ...] = field(default=(), repr=False)
+    """The arguments that take a column each."""
+    levels: Mapping[str, Labels] = field(default_factory=dict, repr=False)
+    """For a category, the labels that its codes stand for, if the model fixes them."""
+    encodes: bool = field(default=False, repr=False)
+    """Whether `x` gets an indicator for each level of a category."""
 
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", "the model")
 
+    @property
+    def takes_features(self) -> bool:
+        return bool(self.features) or self.takes("x")
+
     def takes(self, argument: str) -> bool:
-        return argument in inspect.signature(self.function).parameters
+        return argument in self._arguments
+
+    @cached_property
+    def _arguments(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.function).parameters)
 
 
 class Site(NamedTuple):
+    """A sample site's name and shape, and whether its values are whole numbers."""
+
     name: str
     shape: tuple[int, ...]
     discrete: bool
@@ -60,7 +79,7 @@ class Program(Component):
     params: dict[str, Any]
     source: Source = eqx.field(static=True)
     arms: int = eqx.field(static=True)
-    x_shape: tuple[int, ...] | None = eqx.field(static=True)
+    schema: Schema | None = eqx.field(static=True)
     latents: tuple[Site, ...] = eqx.field(static=True, default=())
     observed: tuple[Site, ...] = eqx.field(static=True, default=())
     factors: tuple[str, ...] = eqx.field(static=True, default=())
@@ -68,8 +87,15 @@ class Program(Component):
     row_factors: tuple[str, ...] = eqx.field(static=True, default=())
     """Other observed sites with one density for each row, which belong to the likelihood."""
     has_masks: bool = eqx.field(static=True, default=False)
-    indexes_by_x: bool = eqx.field(static=True, default=False)
+    indices: tuple[str, ...] = eqx.field(static=True, default=())
+    """The features, or "x", that it can take only as integers."""
+    looks_up_features: bool = eqx.field(static=True, default=False)
+    """Whether some features would make it read past the end of an array."""
     overrides_mean: bool = eqx.field(static=True, default=False)
+
+    @property
+    def x_shape(self) -> tuple[int, ...] | None:
+        return None if self.schema is None else self.schema.shape
 
     def run(
         self,
@@ -91,14 +117,28 @@ class Program(Component):
     def arguments(self, x: Array | None, reward: Any) -> dict[str, Any]:
         """The function's keyword arguments."""
         arguments = with_own_arrays(self.source.settings) | jax.tree.map(jnp.asarray, self.params)
-        if self.x_shape is not None:
-            arguments["x"] = jnp.asarray(x).astype(int if self.indexes_by_x else float)
+        if self.schema is not None:
+            arguments |= self._features(self.schema, jnp.asarray(x))
         if reward is not None:
             given = self.by_site(reward)
             typed = {s.name: _as_observed(given[s.name], s.discrete) for s in self.observed}
             arguments |= (
                 {"reward": self.from_sites(typed)} if self.source.takes("reward") else typed
             )
+        return arguments
+
+    def _features(self, schema: Schema, x: Array) -> dict[str, Array]:
+        """Each feature that the function names, in its own type; and all of them, if it takes x."""
+        arguments = {}
+        for feature, columns in schema.split(x):
+            if (name := feature.name) in self.source.features:
+                is_whole = feature.kind != "real" or name in self.indices
+                arguments[name] = feature.value(columns).astype(int if is_whole else float)
+                if (own := self.source.levels.get(name, feature.levels)) != feature.levels:
+                    arguments[name] = _looked_up([*map(own.index, feature.levels)], arguments[name])
+        if self.source.takes("x"):
+            matrix = schema.indicators(x) if self.source.encodes else _as_numbers(schema, x)
+            arguments["x"] = matrix.astype(int if "x" in self.indices else float)
         return arguments
 
     def sites(
@@ -234,6 +274,21 @@ def plausible(site: dict[str, Any], noise: Callable[..., Array] = jnp.zeros) -> 
     if support.event_dim:
         return lowest
     return jnp.where((noise(shape) > 0) & support(lowest + 1), lowest + 1, lowest)
+
+
+def _looked_up(values: Sequence[Any], codes: Array) -> Array:
+    return jnp.asarray(values).at[codes.astype("int32")].get(mode="clip")
+
+
+def _as_numbers(schema: Schema, x: Array) -> Array:
+    """`x`, with their own values in place of the codes of categories that are numbers."""
+    numeric = [
+        f for f in schema.categories if not any(isinstance(level, str) for level in f.levels)
+    ]
+    if not numeric:
+        return x
+    parts = [_looked_up(f.levels, own) if f in numeric else own for f, own in schema.split(x)]
+    return jnp.concatenate(parts, axis=-1)
 
 
 def _as_observed(reward: Array, discrete: bool) -> Array:

@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 
 from bayesbandit.beliefs import log_odds, marginals
+from bayesbandit.core import Draws
 
 SHAPES = np.array([0.05, 0.5, 1, 2.5, 7, 100, 1e4, 1e6, 1e8])
 TAILS = [0.999, 0.9, 0.5, 0.3, 0.01, 1e-4, 1e-8]
@@ -84,7 +85,7 @@ def test_moments_and_quantiles(ours, theirs):
 def test_weighted_draws():
     grid = np.random.default_rng(0).permutation(np.linspace(-6, 8, 2001))
     weights = stats.norm.pdf(grid, 1)
-    draws = marginals.Draws(jnp.array([grid, 2 * grid]), jnp.array(weights / weights.sum()))
+    draws = Draws(jnp.array([grid, 2 * grid]), jnp.array(weights / weights.sum()))
     np.testing.assert_allclose(draws.mean(), [1, 2], atol=1e-4)
     np.testing.assert_allclose(draws.sd(), [1, 2], atol=1e-4)
     np.testing.assert_allclose(draws.upper(0.025), [2.96, 5.92], atol=1e-3)

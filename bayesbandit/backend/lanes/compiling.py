@@ -4,10 +4,12 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any
 
 import jax
+
+from bayesbandit.backend import plain
 
 TRACING = threading.RLock()
 """Held while users' code is traced: NumPyro has one stack of handlers for all threads."""
@@ -16,6 +18,8 @@ _ALWAYS_OFF = ("cpu-parallel-task-assigner",)  # our own threads fill the cores
 # Some XLA versions drop optimisation barriers before fusing. Keeping them rules out the pass that
 # compiles a tiny loop as one function, which is the better choice when arrays are tiny.
 _OFF_UNLESS_TINY = ("cse_barrier_expander", "small-while-loop-hoisting")
+# In JAX 0.10.2, YNNPACK's fusions get some large broadcast reductions wrong.
+_FOR_RIGHT_ANSWERS: dict[str, str | int] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # Our code broadcasts and promotes freely, and masks the NaN and infinities that it makes.
 _OUR_SETTINGS = (
     (jax.numpy_rank_promotion, "allow"),
@@ -80,11 +84,19 @@ def _compiled(function: Callable[..., Any], tiny: bool, static: tuple[int, ...],
         with TRACING, jax.default_matmul_precision("highest"):
             return function(*arguments)
 
-    passes = _ALWAYS_OFF if tiny else _ALWAYS_OFF + _OFF_UNLESS_TINY
-    options = {
-        "xla_disable_hlo_passes": ",".join(passes),
-        "xla_cpu_prefer_vector_width": 512,
-        # In JAX 0.10.2, YNNPACK's fusions get some large broadcast reductions wrong.
-        "xla_cpu_experimental_ynn_fusion_type": "",
-    }
-    return jax.jit(locked, static_argnums=static, compiler_options=options if cpu else None)
+    options = dict(_FOR_RIGHT_ANSWERS)
+    if not plain.is_on():
+        passes = _ALWAYS_OFF if tiny else _ALWAYS_OFF + _OFF_UNLESS_TINY
+        options |= {"xla_disable_hlo_passes": ",".join(passes), "xla_cpu_prefer_vector_width": 512}
+    accepted = {name: value for name, value in options.items() if cpu and _is_accepted(name, value)}
+    return jax.jit(locked, static_argnums=static, compiler_options=accepted or None)
+
+
+@cache
+def _is_accepted(option: str, value: Any) -> bool:
+    """Whether this XLA has an option. They are not a stable interface."""
+    try:
+        jax.jit(lambda: None).lower().compile({option: value})
+    except (jax.errors.JaxRuntimeError, ValueError, TypeError):
+        return False
+    return True

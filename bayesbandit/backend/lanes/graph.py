@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import JaxprEqn as Equation
 from jax.extend.core import Literal
 
 from bayesbandit.backend import threefry
@@ -50,12 +51,16 @@ class Value:
 
 
 class Operation(NamedTuple):
-    equation: Any
+    """One primitive, with the values that it reads and makes."""
+
+    equation: Equation
     inputs: list[Value]
     outputs: list[Value]
 
 
 class Graph(NamedTuple):
+    """A function's operations, in an order in which they can run."""
+
     inputs: list[Value]
     operations: list[Operation]
     outputs: list[Value]
@@ -108,7 +113,7 @@ def _inline(closed: Any, inputs: Sequence[Value], operations: list[Operation]) -
 
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
-        if equation.primitive.name in CALLS:
+        if CALLS.get(equation.primitive.name) in equation.params:
             results = _inline(equation.params[CALLS[equation.primitive.name]], operands, operations)
         elif unrolled := _unrolled(equation):
             avals = (jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in operands)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from bayesbandit.backend import plain
 from bayesbandit.backend.lanes import lapack
 from bayesbandit.backend.lanes.graph import Operation, bind, evaluate, flatten
 from bayesbandit.backend.lanes.operations import apply, apply_shared
@@ -27,10 +28,38 @@ def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def mapped(*arguments: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*one_lane(arguments))
-        results = _evaluate(closed, jax.tree.leaves(arguments, is_leaf=is_lanes))
+        leaves = jax.tree.leaves(arguments, is_leaf=is_lanes)
+        results = plain.unless_on(
+            lambda: _evaluate(closed, leaves), lambda: _by_jax_vmap(function, arguments)
+        )
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return mapped
+
+
+def _by_jax_vmap(function: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
+    """The leaves of the same results, from JAX's public interface alone."""
+    leaves, structure = jax.tree.flatten(arguments, is_leaf=is_lanes)
+    if (lanes := count_lanes(leaves)) is None:
+        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(function(*arguments))]
+    varies: list[bool] = []
+
+    @jax.custom_batching.custom_vmap
+    def noted(lane: jax.Array, results: list[Any]) -> list[Any]:
+        return results
+
+    @noted.def_vmap
+    def note(size: int, is_mapped: list[Any], lane: jax.Array, results: list[Any]) -> Any:
+        varies[:] = is_mapped[1]
+        return results, is_mapped[1]
+
+    def of_lane(lane: jax.Array, own: list[Any]) -> list[Any]:
+        whole = [shared if one is None else one for one, shared in zip(own, leaves, strict=True)]
+        return noted(lane, jax.tree.leaves(function(*jax.tree.unflatten(structure, whole))))
+
+    own = [leaf.data if is_lanes(leaf) else None for leaf in leaves]
+    results = jax.vmap(of_lane, in_axes=-1, out_axes=-1)(jnp.arange(lanes), own)
+    return [Lanes(x) if flag else x[..., 0] for x, flag in zip(results, varies, strict=True)]
 
 
 def _evaluate(closed: Any, arguments: Sequence[Any]) -> list[Any]:
