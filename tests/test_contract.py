@@ -14,7 +14,7 @@ from tests.helpers import KEY
 
 M, E = bb.models, bb.envs
 BETA, COINS = M.BetaBernoulli(), E.Bernoulli([0.2, 0.5, 0.7])
-NETS = E.Architectures(bb.spaces.Product({"width": [1, 2, 3], "depth": [1, 2]}), np.eye(3, 2))
+NETS = E.Architectures(bb.spaces.Product({"width": [1, 2, 3], "depth": [1, 2]}), np.arange(6) / 9)
 SENSING = E.Collisions([0.2, 0.5, 0.7], players=2, feedback="sensing")
 QUEUES, PAIRS = E.Queues([0.2, 0.3], [0.8, 0.5]), E.RankOne([0.2, 0.4, 0.6, 0.8])
 GAME = [[0.0, 1], [1, 0]]

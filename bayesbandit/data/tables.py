@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping
 from numbers import Number
 from typing import Any
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 

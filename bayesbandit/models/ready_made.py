@@ -49,7 +49,7 @@ class ReadyMade(Model):
             if isinstance(value, Mapping | pd.Series | pd.DataFrame):  # the arms may come later
                 self.params[name] = copy.deepcopy(value)
         if self.labels is not None:
-            for name in self.params:
+            for name in (name for name in self.params if self._entry_shape(name) is not None):
                 self._sized(name, self.labels)
 
     def with_params(self, **changes: Any) -> Self:

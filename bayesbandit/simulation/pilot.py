@@ -3,18 +3,19 @@
 import math
 import weakref
 from collections.abc import Iterable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesbandit import random
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Context, Decision, Environment, Policy, Problem, Rows, Space, Support
 from bayesbandit.designs.floors import even_probs
+from bayesbandit.envs.generative import Generative
 from bayesbandit.models.conflicts import Conflict, Sample
-from bayesbandit.policies.learning import assuming_scale, conflict_of
+from bayesbandit.policies.learning import assuming_scale, conflict_of, models_of
 
 _INSTANCES = 5
 _MOST_ROUNDS, _FEWEST_ROUNDS, _CELLS = 256, 16, 2**16
@@ -47,6 +48,7 @@ def check_scales(
         return id(policy), id(environment), problem.horizon or 0, replicates
 
     doubtful = [p for p in policies if pair(p) not in _suited and assuming_scale(p)]
+    doubtful = [policy for policy in doubtful if not _is_own_prior(policy, environment, problem)]
     if not doubtful:
         return
     assert problem.horizon is not None
@@ -56,7 +58,11 @@ def check_scales(
     instances = np.linspace(0, replicates - 1, _INSTANCES).astype("int32")
     with lanes.settings():
         space = problem.space.as_arrays()
-        pulls = jax.device_get(_pull(world, space, instances, rounds.astype("int32")))
+        words = np.random.default_rng(0).integers(
+            2**32, size=(_INSTANCES, rounds.size, 4, 2), dtype="uint32"
+        )
+        pull = lanes.jit(_pull, brief=True)
+        pulls = jax.device_get(pull(world, space, instances, rounds.astype("int32"), words))
     samples = [_sample(pulls, instance) for instance in range(_INSTANCES)]
     for policy in doubtful:
         found: list[Conflict] = []
@@ -71,6 +77,13 @@ def check_scales(
             _remember(pair(policy), policy, environment)
 
 
+def _is_own_prior(policy: Policy, environment: Environment, problem: Problem) -> bool:
+    """Whether the world is drawn from the policy's very prior, which it cannot contradict."""
+    if not isinstance(environment, Generative) or environment.latents:
+        return False
+    return any(model.binding(problem).program is environment.program for model in models_of(policy))
+
+
 def _remember(pair: tuple[int, ...], *owners: Policy | Environment) -> None:
     _suited[pair] = [weakref.ref(owner, lambda _: _suited.pop(pair, None)) for owner in owners]
 
@@ -82,18 +95,23 @@ def _sample(pulls: Rows, instance: int) -> Sample:
     return Sample(np.asarray(pulls.arm[instance][kept]), reward[kept], x)
 
 
-@lanes.jit
-def _pull(world: Environment, space: Space, instances: Array, rounds: Array) -> Rows:
-    """Rows `[instances, rounds, slots]` of random actions."""
+def _pull(world: Environment, space: Space, instances: Array, rounds: Array, words: Array) -> Rows:
+    """Rows `[instances, rounds, slots]` of arms in turn, or of random actions.
 
-    def pull(replicate: Array, number: Array, round: Array) -> Rows:
-        instance_key, key = random.split(threefry.fold_in(threefry.seed_key(0), replicate))
-        x_key, arm_key, reward_key = random.split(threefry.fold_in(key, number), 3)
-        instance = world.without_delay().reset(instance_key, replicate)
+    The keys' `words` are `[instances, rounds, 4, 2]`. Making them here would double the compiling.
+    """
+
+    def pull(instance: Environment, number: Array, round: Array, words: Array) -> Rows:
+        _, x_key, arm_key, reward_key = threefry.wrap(words)
         context = Context(round, instance.features(x_key, round))
-        decision = Decision(space.random(arm_key), even_probs(space))
-        rows = instance.step(reward_key, context, decision)[1]
+        arm = (number % space.arms)[None] if space.is_single else space.random(arm_key)
+        rows = instance.step(reward_key, context, Decision(arm, even_probs(space)))[1]
         return Rows(rows.arm, rows.reward, rows.valid, rows.x)
 
-    over_rounds = jax.vmap(pull, (None, 0, 0))
-    return jax.lax.map(lambda each: over_rounds(each, jnp.arange(rounds.size), rounds), instances)
+    def of_instance(replicate: Array, words: Array) -> Rows:
+        instance = world.without_delay().reset(threefry.wrap(words[0, 0]), replicate)
+        stride = max(1, space.arms // rounds.size)
+        numbers = stride * jnp.arange(rounds.size, dtype="int32")
+        return jax.vmap(partial(pull, instance))(numbers, rounds, words)
+
+    return jax.vmap(of_instance)(instances, words)

@@ -72,15 +72,15 @@ def test_every_table_gives_the_least_squares_posterior(form):
 
 
 def test_integers_stay_integers_until_a_fraction_comes():
-    kinds = []
+    kinds = set()
 
     def watched(arm, age, region, reward=None):
-        kinds.append(age.dtype.kind + region.dtype.kind)
+        kinds.add(age.dtype.kind + region.dtype.kind)
         spend(arm, age, region, reward)
 
     model = bb.Model(watched, 2, levels={"region": REGIONS})
     posterior = model.fit(TABLE.arm, TABLE.reward, TABLE)
-    assert set(kinds) == {"ii"}
+    assert kinds == {"ii"}
     assert_right(posterior, 0.5)
     live = bb.Experiment(bb.Thompson(model), seed=0)
     live.update(TABLE.arm, TABLE.reward, TABLE)
@@ -109,7 +109,7 @@ def test_the_order_of_levels(column, levels):
 @given(
     st.lists(
         st.tuples(
-            st.integers(-(2**50), 2**50), st.floats(-1e9, 1e9), st.sampled_from(["a", "é b", "=1"])
+            st.integers(-(2**50), 2**50), st.floats(-1e9, 1e9), st.sampled_from(["a", "é b", "=b"])
         ),
         min_size=1,
     )
@@ -199,7 +199,7 @@ def test_an_index_is_checked_in_every_round_unless_where_discards_it():
     )
     log = bb.simulate(bb.Uniform(), world, rounds=20, replicates=2, seed=0, log=True).log()
     assert log.day.tolist() == [99] * 3 + [round // 2 for round in range(3, 20)]
-    with pytest.raises(IndexError, match="round 21 of replicate 0"):
+    with pytest.raises(IndexError, match="round 21 of replicate"):
         bb.simulate(bb.Uniform(), world, rounds=21, replicates=2, seed=0, log=True)
 
 

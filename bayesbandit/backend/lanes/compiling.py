@@ -20,6 +20,7 @@ _ALWAYS_OFF = ("cpu-parallel-task-assigner",)  # our own threads fill the cores
 _OFF_UNLESS_TINY = ("cse_barrier_expander", "small-while-loop-hoisting")
 # In JAX 0.10.2, YNNPACK's fusions get some large broadcast reductions wrong.
 _FOR_RIGHT_ANSWERS: dict[str, str | int] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_FOR_QUICK_COMPILING = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # Our code broadcasts and promotes freely, and masks the NaN and infinities that it makes.
 _OUR_SETTINGS = (
     (jax.numpy_rank_promotion, "allow"),
@@ -44,12 +45,21 @@ def _changed(changes: list[tuple[Any, Any]]) -> Iterator[None]:
         yield
 
 
-def jit(function: Callable[..., Any], *, tiny: bool = False, static: tuple[int, ...] = ()) -> Any:
+def jit(
+    function: Callable[..., Any],
+    *,
+    tiny: bool = False,
+    brief: bool = False,
+    static: tuple[int, ...] = (),
+) -> Any:
     """Compile `function`, whose arguments at the positions `static` are not traced.
 
-    Use it for every outermost call. It starts no backend until then.
+    Use it for every outermost call. It starts no backend until then. A `brief` function has so
+    little to do that optimising it would take longer than running it.
     """
-    return wraps(function)(lambda *values: _compiled(function, tiny, static, on_cpu())(*values))
+    return wraps(function)(
+        lambda *values: _compiled(function, tiny, brief, static, on_cpu())(*values)
+    )
 
 
 def check_not_forked() -> None:
@@ -78,14 +88,18 @@ def on_cpu() -> bool:
 
 
 @lru_cache(maxsize=256)
-def _compiled(function: Callable[..., Any], tiny: bool, static: tuple[int, ...], cpu: bool) -> Any:
+def _compiled(
+    function: Callable[..., Any], tiny: bool, brief: bool, static: tuple[int, ...], cpu: bool
+) -> Any:
     @wraps(function)
     def locked(*arguments: Any) -> Any:
         with TRACING, jax.default_matmul_precision("highest"):
             return function(*arguments)
 
     options = dict(_FOR_RIGHT_ANSWERS)
-    if not plain.is_on():
+    if brief:
+        options |= _FOR_QUICK_COMPILING
+    elif not plain.is_on():
         passes = _ALWAYS_OFF if tiny else _ALWAYS_OFF + _OFF_UNLESS_TINY
         options |= {"xla_disable_hlo_passes": ",".join(passes), "xla_cpu_prefer_vector_width": 512}
     accepted = {name: value for name, value in options.items() if cpu and _is_accepted(name, value)}
