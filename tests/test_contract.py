@@ -140,6 +140,7 @@ class Roughly(bb.Belief):
         return (self.total + jnp.sqrt(self.count) * jax.random.normal(key, (2,))) / self.count
 
 
+@pytest.mark.extended
 def test_a_belief_needs_only_update_and_sample():
     belief, world = Roughly(np.ones(2), np.zeros(2)), E.Gaussian([0, 1])
     for policy in (bb.Thompson(belief), bb.UCB(model=belief)):

@@ -95,6 +95,7 @@ def test_of_two_studies_that_start_at_once_one_is_refused(tmp_path):
     assert refused == folders
 
 
+@pytest.mark.extended
 def test_calls_keep_no_earlier_states():
     def components():
         gc.collect()

@@ -41,6 +41,7 @@ def deployed(name):
 
 
 @pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.extended
 def test_ties_and_scarce_data(name):
     live = deployed(name)
     visits = live.choose(3000)
@@ -78,6 +79,7 @@ def test_probabilities_are_sound_at_any_scale(name):
 
 
 @pytest.mark.parametrize("model", [M.GammaExponential(), M.NormalInverseGamma(), M.GammaPoisson()])
+@pytest.mark.extended
 def test_arms_are_ranked_by_mean_reward(model):
     live = bb.Experiment(bb.Thompson(model), [10, 1], seed=0)
     live.update([10, 1] * 200, np.ceil(np.random.default_rng(0).exponential([10, 1] * 200)))
@@ -98,6 +100,7 @@ def test_a_number_that_is_not_finite_changes_nothing(bad):
 
 @pytest.mark.parametrize("rounds", [1, 10_000])
 @pytest.mark.parametrize("model", [BETA, M.NormalInverseGamma(alpha=2)], ids=["Beta", "Normal"])
+@pytest.mark.extended
 def test_decay_leaves_an_arm_without_data_its_prior(model, rounds):
     live = bb.Experiment(bb.Discounted(bb.Thompson(model), 0.9), ["A", "B"], seed=0)
     live.update("A", np.ones(rounds))
@@ -110,6 +113,7 @@ def test_decay_leaves_an_arm_without_data_its_prior(model, rounds):
 
 @pytest.mark.parametrize("arms", [2, 20])
 @pytest.mark.parametrize("calls", [1, 10])
+@pytest.mark.extended
 def test_forgetting_runs_on_the_round_clock(arms, calls):
     live = bb.Experiment(bb.Discounted(bb.Thompson(BETA), 0.9), arms, seed=0)
     live.update(0, 1)
@@ -135,6 +139,7 @@ def test_zero_regularisation_is_refused():
         M.LinearGaussian(sd=np.inf)
 
 
+@pytest.mark.extended
 def test_arms_come_and_go_with_their_own_priors():
     model = M.BetaBernoulli({"A": 1, "B": 2, "C": 3}, [4, 5, 6])
     live = bb.Experiment(bb.Thompson(model), seed=0)
@@ -243,6 +248,7 @@ def test_a_bad_row_is_named_with_the_nearest_arm():
     assert live.summary().n.sum() == 0
 
 
+@pytest.mark.extended
 def test_skewed_revenue_gets_a_converged_posterior():
     def revenue(arm, reward=None):
         mu, sd = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("sd", dist.HalfNormal(5))

@@ -87,6 +87,7 @@ def test_a_policy_may_use_our_names():
         bb.simulate(policy, world, **size, stop=bb.StopRule())
 
 
+@pytest.mark.extended
 def test_a_summary_of_many_arms():
     arms = 20_000
     table = bb.Experiment(bb.Thompson(bb.models.NormalNormal()), arms, seed=0).summary()
@@ -149,6 +150,7 @@ class Confident(bb.Belief):
         return marginals.Beta(self.alpha, self.beta)
 
 
+@pytest.mark.extended
 def test_a_summary_is_of_the_users_own_belief():
     live = bb.Experiment(bb.Thompson(Confident(np.full(2, 500.0), np.ones(2))), 2, seed=0)
     live.update([1], [0])
@@ -166,6 +168,7 @@ def test_a_summary_is_of_the_users_own_belief():
     ],
     ids=["IDS", "IDS with near ties", "sampled Thompson"],
 )
+@pytest.mark.extended
 def test_equal_arms_share_a_batch_equally(policy, successes):
     live = bb.Experiment(policy, 3, seed=0)
     live.update([0, 1, 2], trials=100, successes=successes)

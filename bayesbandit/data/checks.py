@@ -107,7 +107,7 @@ def brief(value: Any) -> str:
 
 def warn(message: str, category: type[Warning]) -> None:
     """A warning that points at the user's own line."""
-    package = str(Path(__file__).parent)
+    package = str(Path(__file__).parents[1])
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     own = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(package), frames)
     warnings.warn(message, category, stacklevel=1 + len(list(own)))

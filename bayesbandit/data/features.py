@@ -114,12 +114,15 @@ def _columns(name: str, x: Any, names: tuple[str, ...], allows_others: bool) -> 
         raise ValueError(f"{name} must have one or more columns, with distinct names.")
     if (lacking := next((each for each in names if each not in by_name), None)) is not None:
         raise ValueError(
-            f"{name} must have the columns {list(names)}, but it lacks {lacking!r}. "
+            f"{name} must have the columns {list(names)}, but it differs in {lacking!r}, which "
+            "it lacks. "
             f"{checks.suggestion(lacking, by_name)}"
         )
     if names and not allows_others and len(by_name) > len(names):
         other = next(each for each in by_name if each not in names)
-        raise ValueError(f"{name} must have the columns {list(names)}, but it also has {other!r}.")
+        raise ValueError(
+            f"{name} must have the columns {list(names)}, but it differs in {other!r}."
+        )
     return {each: x[by_name[each]] for each in names or by_name}
 
 

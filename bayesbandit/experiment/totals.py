@@ -74,7 +74,7 @@ def pooled(rows: np.ndarray, binding: Binding | None) -> np.ndarray:
     _, first, arm, count = np.unique(rows["arm"][is_single], True, True, True)
     if count.sum() <= _POOLED_FROM * count.size or binding.likelihood is not dist.Normal:
         return rows
-    totals, reward = rows[is_single][first], rows["reward"][0]
+    totals, reward = rows[is_single][first], rows["reward"][is_single, 0]
     mean = np.bincount(arm, reward) / count
     totals["count"], totals["reward"][:, 0] = count, mean
     totals["variance"] = np.bincount(arm, (reward - mean[arm]) ** 2) / np.maximum(count - 1, 1)

@@ -26,7 +26,7 @@ _CELLS_AT_ONCE = 2**22
 
 
 def started(fitted: Fitted, key: np.ndarray) -> Fitted:
-    """The fitted before any rows."""
+    """A belief or policy before any rows."""
 
     def searching(belief: Particles) -> Particles:
         prior = modes.quantiles(belief.cloud.positions)
@@ -36,7 +36,7 @@ def started(fitted: Fitted, key: np.ndarray) -> Fitted:
 
 
 def _particles(fitted: Fitted) -> list[Particles]:
-    """The approximate posteriors that a fitted is or holds."""
+    """The approximate posteriors that a belief or policy is or holds."""
     return [part for part in fitted.parts() if isinstance(part, Particles)]
 
 
@@ -47,7 +47,7 @@ def rows_at_once(fitted: Fitted, least_width: int = 1) -> int:
 
 
 def merged(rows: Rows, key: np.ndarray) -> Rows:
-    """The distinct rows with their counts, shuffled, for a fitted that ignores their order."""
+    """The distinct rows with their counts, shuffled, where their order does not matter."""
     size, columns = len(rows.arm), jax.tree.leaves((rows.arm, rows.reward, rows.x))
     flat = np.column_stack([column.reshape(size, -1) for column in columns])
     codes = pd.DataFrame(flat).groupby(list(range(flat.shape[1])), sort=False).ngroup().to_numpy()
@@ -74,7 +74,7 @@ def padded(rows: Rows, size: int) -> Rows:
 
 
 def absorb(fitted: Fitted, rows: Rows, keys: Keys) -> tuple[Fitted, list[str]]:
-    """The fitted after `rows`, which are all valid, and what may be wrong with its fit."""
+    """A belief or policy after `rows`, which are all valid, and what may be wrong with its fit."""
     beliefs, size = _particles(fitted), len(rows.arm)
     if not beliefs:
         step = rows_at_once(fitted)
@@ -178,7 +178,7 @@ def _each(fitted: Fitted, change: Callable[[Particles], Particles]) -> Fitted:
 
 
 def _checked(fitted: Fitted) -> Fitted:
-    """The fitted as NumPy arrays, which keep their precision outside 64-bit mode."""
+    """It as NumPy arrays, which keep their precision outside 64-bit mode."""
     fitted = jax.device_get(fitted)
     check_densities(broken_densities(fitted))
     return fitted

@@ -99,6 +99,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("anytime", [False, True])
+@pytest.mark.extended
 def test_arms_that_join_and_leave_meet_only_their_own_times(view, anytime):
     shares = [[0.5, 0.5, 0], [0.2, 0.4, 0.4], [0.6, 0, 0.4], [0.2, 0, 0.8]]
     log = VIEWS[view](staged(shares, [1e9, 1e9 + 1, 1e9 + 2, 1e9 + 4]))
@@ -133,6 +134,7 @@ def two_segments(seed, size=40_000):
 
 
 @pytest.mark.parametrize("columns", [slice(None), ["arm", "reward", "propensity"]])
+@pytest.mark.extended
 def test_every_kind_of_visitor_counts_alike(columns):
     log = two_segments(0, 200_000).loc[:, columns]
     row = bb.estimate(log, control=0).loc[1]
@@ -157,6 +159,7 @@ def test_visitors_that_an_arm_could_not_meet():
     assert bb.StopRule().winner(log.assign(reward=5 * log.reward)) is None
 
 
+@pytest.mark.extended
 def test_a_log_without_propensities_must_be_vouched_for():
     log = two_segments(0, 2000)[["arm", "reward"]]
     live = bb.Experiment(bb.Uniform(), 2, seed=0)

@@ -132,6 +132,7 @@ def test_bernoulli_mixture(wins, count, float64):
 
 
 @pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.extended
 def test_anytime_intervals_rarely_ever_miss(binary):
     means = np.array([0.02, 0.5, 0.52])
     world = bb.envs.Bernoulli(means) if binary else bb.envs.Gaussian(means)
@@ -178,6 +179,7 @@ def test_weighted_bounds_rarely_ever_miss():
     assert np.mean(missed) <= 0.05
 
 
+@pytest.mark.extended
 def test_logs_that_lack_something():
     world = bb.envs.Gaussian([0, 0.5])
     policies = {"UCB": bb.UCB(), "TS": bb.Thompson(bb.models.NormalNormal())}
@@ -293,6 +295,7 @@ def test_a_saved_log_still_shows_that_it_has_no_context():
     ],
     ids=["sales", "fines", "refunds", "both"],
 )
+@pytest.mark.extended
 def test_rare_events_are_covered(events, mean):
     rng, covered = np.random.default_rng(0), []
     for _ in range(300):

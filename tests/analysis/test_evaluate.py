@@ -91,6 +91,7 @@ def test_no_overlap_is_unidentified(target):
     assert (table.overlap == "unidentified").all()
 
 
+@pytest.mark.extended
 def test_replay_agrees_with_running_the_policy():
     world, policy = bb.envs.Bernoulli([0.3, 0.5, 0.6]), bb.Thompson(bb.models.BetaBernoulli())
     logs = bb.simulate(bb.Uniform(), world, rounds=900, replicates=150, seed=0, log=True)

@@ -100,6 +100,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.extended
 def test_agrees_with_jax_vmap(name):
     rng, function = np.random.default_rng(0), FUNCTIONS[name]
     arguments = rng.normal(size=(4, 5)), rng.normal(size=(3, 4, 5)), np.array([0, 2, 1, 1, 0])

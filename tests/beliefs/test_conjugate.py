@@ -74,6 +74,7 @@ def prior(model, rewards, arms=2):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.extended
 def test_posterior_matches_the_grid(name):
     model, rewards, mass, likelihood, value = CASES[name]
     mass = mass * np.prod([likelihood(reward) for reward in rewards], axis=0)

@@ -58,6 +58,7 @@ def belief_of(model, x_shape=(2,), arms=3):
 
 
 @pytest.mark.parametrize("name", SCORES)
+@pytest.mark.extended
 def test_updates_equal_ridge_regression(name):
     score, blocks = SCORES[name]
     belief = belief_of(bb.Model(regression(score, noise=lambda arm, x: 0.5 + arm), 3))
@@ -77,6 +78,7 @@ def test_updates_equal_ridge_regression(name):
     assert (abs(np.cov(draws.T) - covariance) < 4.5 * np.sqrt(2 / 20_000) * scale).all()
 
 
+@pytest.mark.extended
 def test_a_correlated_prior():
     def score(w, arm, x):
         return w[arm]
@@ -104,6 +106,7 @@ def test_nearly_linear_models_are_refused(function):
         bb.Model(function, 3).fit(ARM, REWARD, X, inference="conjugate")
 
 
+@pytest.mark.extended
 def test_large_collinear_features_in_float32():
     belief, x = belief_of(bb.models.LinearGaussian(), arms=2), np.array([[10_000.0, 10_001]])
     update = jax.jit(lambda belief: belief.update(KEY, rows([0], [1], x=x)))
@@ -114,6 +117,7 @@ def test_large_collinear_features_in_float32():
     np.testing.assert_allclose(belief.marginals(at(0, new)).sd() ** 2, variance, rtol=1e-3)
 
 
+@pytest.mark.extended
 def test_regret_matches_an_independent_simulation():
     def unit_vectors(key):
         x = jax.random.normal(key, (10, 5))

@@ -71,6 +71,7 @@ def test_every_table_gives_the_least_squares_posterior(form):
     assert_right(live)
 
 
+@pytest.mark.extended
 def test_integers_stay_integers_until_a_fraction_comes():
     kinds = set()
 
@@ -131,6 +132,7 @@ def test_labels_reach_arviz():
     assert data.constant_data["region"].values.tolist() == TABLE.region.tolist()
 
 
+@pytest.mark.extended
 def test_a_regression_encodes_text_and_names_its_weights():
     x, names = TABLE[["region", "age"]], ("region=north", "region=south", "region=west", "age")
     model = bb.models.LinearGaussian({"age": 2, "region": 1}, arms=2)
@@ -145,6 +147,7 @@ def test_a_regression_encodes_text_and_names_its_weights():
     assert posterior.x_names == tuple(weights.feature.values) == names
 
 
+@pytest.mark.extended
 def test_visitors_come_one_at_a_time_and_levels_can_be_added(tmp_path):
     def opened(*levels):
         model = bb.models.LinearGaussian(levels={"region": levels} if levels else None)
@@ -207,7 +210,7 @@ def test_mistakes_are_named():
     rows = TABLE.arm, TABLE.reward
     with pytest.raises(ValueError, match=r"'nort' in row 5.*Did you mean 'north'"):
         MODEL.fit(*rows, TABLE.assign(region=TABLE.region.mask(TABLE.index == 5, "nort")))
-    with pytest.raises(ValueError, match="lacks 'age'"):
+    with pytest.raises(ValueError, match="'age', which it lacks"):
         MODEL.fit(*rows, TABLE.drop(columns="age"))
     with pytest.raises(TypeError, match="a table or a dict"):
         MODEL.fit(*rows, DESIGN[:, :2])
@@ -217,6 +220,7 @@ def test_mistakes_are_named():
         bb.Model(spend, 2, levels={"regoin": REGIONS})
 
 
+@pytest.mark.extended
 def test_real_visitors_as_a_world_and_their_log():
     def choice(arm, region, reward=None):
         rate = sample("rate", dist.Normal().expand([2, 3]))
@@ -237,6 +241,7 @@ def test_real_visitors_as_a_world_and_their_log():
     assert bb.evaluate(log, reordered).estimate["snipw"] > 0.9
 
 
+@pytest.mark.extended
 def test_a_vector_for_each_row():
     def embedded(arm, taste, reward=None):
         weights = sample("weights", dist.Normal().expand([2, 3]))
@@ -249,6 +254,7 @@ def test_a_vector_for_each_row():
         np.testing.assert_allclose(found["mean"], plain.summary([1, 2, 3])["mean"])
 
 
+@pytest.mark.extended
 def test_a_number_of_trials_may_come_as_a_float():
     def batches(arm, x, reward=None):
         rate = sample("rate", dist.Beta(1, 1).expand([2]))

@@ -30,6 +30,7 @@ def test_linear_environment():
 
 
 @pytest.mark.parametrize("size", [3, 70])
+@pytest.mark.extended
 def test_each_pass_shows_every_row_once_in_a_random_order(size):
     world = bb.envs.Classification({"row": np.arange(size)}, np.arange(size) % 2)
     result = bb.simulate(bb.Uniform(), world, rounds=2 * size, replicates=600, seed=0, log=True)
@@ -71,6 +72,7 @@ def test_ambiguous_tables_name_the_cause(text, options, message):
         read(text, **options)
 
 
+@pytest.mark.extended
 def test_shuttle(data):
     world = bb.envs.Classification(
         pd.read_csv(data / "shuttle.csv.gz").drop(columns="split"), "class"
@@ -80,6 +82,7 @@ def test_shuttle(data):
     assert 700 < result.regret[0, :, -1].min() <= result.regret.max() < 1000
 
 
+@pytest.mark.extended
 def test_mushroom(data):
     world = bb.envs.Classification(pd.read_csv(data / "mushroom.csv.gz"), "class", intercept=False)
     assert world.problem().x_shape == (117,)

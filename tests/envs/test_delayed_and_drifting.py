@@ -41,6 +41,7 @@ def test_delays_have_their_distribution(random, square):
 
 
 @pytest.mark.parametrize(("random", "batch"), [(False, 1), (True, 7)])
+@pytest.mark.extended
 def test_a_delayed_log_is_the_prompt_one_in_order(random, batch):
     options = {"rounds": 60, "replicates": 2, "batch": batch, "seed": 0, "log": True}
     world = bb.envs.Linear(3, 2)

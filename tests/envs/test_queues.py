@@ -110,6 +110,7 @@ def test_against_lists_of_packets():
 
 
 @pytest.mark.parametrize("batch", [1, 7])
+@pytest.mark.extended
 def test_a_growing_backlog_is_whole(batch, figures):
     world = bb.envs.Queues([1, 0.5], [0.1, 0.2])
     result = bb.simulate(bb.Uniform(), world, rounds=200_000, replicates=2, batch=batch, seed=0)
@@ -119,6 +120,7 @@ def test_a_growing_backlog_is_whole(batch, figures):
     assert result.plot().get_ylabel().startswith("Backlog")
 
 
+@pytest.mark.extended
 def test_a_short_last_batch_ends():
     policy = bb.CentralScheduler(SKEWED.service)
     metrics = bb.simulate(policy, SKEWED, rounds=1050, batch=1000, replicates=4, seed=0).metrics
@@ -138,6 +140,7 @@ def test_exploration_avoids_collisions_and_pairs_queues():
     assert plan.probes_servers[:, 0].mean() == pytest.approx(4 / 7, abs=0.1)
 
 
+@pytest.mark.extended
 def test_the_baselines_early_backlogs():
     policies = {"central": bb.CentralScheduler(HARD.service), "selfish": bb.Players(bb.Exp3P())}
     backlog = bb.simulate(policies, HARD, rounds=100_000, replicates=8, seed=0).summary().backlog

@@ -152,8 +152,9 @@ class Machine(RuleBasedStateMachine):
         assert self.live.arms == self.active
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=12, stateful_step_count=25)
+@pytest.mark.extended
+class TestMachine(Machine.TestCase):
+    settings = settings(max_examples=12, stateful_step_count=25)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from tests.running import ARMS, BETA, beta, clicks, outcome, play, rewards_of
 M = bb.models
 
 
+@pytest.mark.extended
 def test_a_batch_equals_single_choices_and_looking_changes_nothing(figures):
     first, second = play(beta(), 3), play(beta(), 3)
     second.summary(control="a"), second.probabilities(), second.recommend(), repr(second)
@@ -192,6 +193,7 @@ def test_closing_removes_the_bias_of_reporting_only_conversions():
         live.observe(visits.id[~rewards_of(visits)], 1)
 
 
+@pytest.mark.extended
 def test_the_log_is_ready_for_analysis():
     live = beta()
     live.update(ARMS, [0, 1, 1])
@@ -237,6 +239,7 @@ def normal_hierarchy(arm, reward=None):
         ),
     ],
 )
+@pytest.mark.extended
 def test_totals_equal_their_rows(policy, draw):
     rows = pd.DataFrame(
         {"arm": ["a"] * 40 + ["b"] * 19 + ["c"], "reward": draw(np.random.default_rng(0))}
@@ -262,6 +265,7 @@ def test_totals_that_are_not_sufficient_are_refused():
         live.update([0], count=[5], mean=[2.2], variance=[1.0])
 
 
+@pytest.mark.extended
 def test_contexts_are_matched_by_name_and_learned():
     rng = np.random.default_rng(0)
     live = bb.Experiment(bb.Thompson(M.LinearGaussian(noise=0.1)), ["up", "down"], seed=0)
@@ -292,6 +296,7 @@ def test_contexts_are_matched_by_name_and_learned():
             call()
 
 
+@pytest.mark.extended
 def test_arms_with_features_of_their_own():
     live, rng = (
         bb.Experiment(bb.LinUCB(M.LinearGaussian(noise=0.1)), ARMS, seed=0),
@@ -354,6 +359,7 @@ def test_several_arms_at_once():
         live.choose(available=[1, 2])
 
 
+@pytest.mark.extended
 def test_batch_sizes_compile_rarely(compilations):
     live = bb.Experiment(bb.Thompson(M.LinearGaussian()), 2, seed=0)
     with compilations() as seen:

@@ -24,6 +24,7 @@ def even(arms=2, seed=0, **options):
 
 @pytest.mark.parametrize("basis", [Basis.CHANCES, Basis.CONTEXTS, Basis.BATCHES])
 @given(st.lists(st.tuples(st.integers(1, 200), st.floats(0, 1)), min_size=1, max_size=8))
+@pytest.mark.extended
 def test_reading_as_rewards_come_equals_reading_afresh(basis, days):
     live, rng, readers = beta(3), np.random.default_rng(0), reading.Readers()
     ledger, rule = live._recorder.ledger, bb.StopRule(bounds=(0, 1))
@@ -44,6 +45,7 @@ def test_reading_as_rewards_come_equals_reading_afresh(basis, days):
 
 @pytest.mark.parametrize("arms", [3, 50])
 @pytest.mark.parametrize("context_free", [True, False])
+@pytest.mark.extended
 def test_an_experiment_stops_where_its_log_does(arms, context_free):
     live, rng, advice = even(arms), np.random.default_rng(0), None
     rates = np.where(np.arange(arms) == arms - 2, 0.7, 0.3)
@@ -70,6 +72,7 @@ def test_only_changed_rows_are_read(monkeypatch):
     assert 0 < sum(walked) <= 600
 
 
+@pytest.mark.extended
 def test_close_rivals_among_many_arms_are_forecast_without_another_reading():
     live, days = even(30), 0
     live.update(list(range(30)), trials=500, successes=[50] * 17 + [55] + [50] * 12)
@@ -94,6 +97,7 @@ def test_a_reward_that_never_comes_counts_as_the_worst():
     assert not blocked.recommend()
 
 
+@pytest.mark.extended
 def test_the_forecast_is_met_if_the_estimates_hold():
     def day(live):
         live.update([0, 1], trials=1000, successes=[100, 110])
@@ -119,6 +123,7 @@ def test_a_policy_that_starves_its_rivals_is_named():
     assert "starving" not in fair.recommend().reason
 
 
+@pytest.mark.extended
 def test_futility():
     live = even(["old", "a", "b"])
     live.update(["old", "a", "b"], trials=40_000, successes=[4000, 4050, 3900])
@@ -164,6 +169,7 @@ def test_history_with_features_must_be_vouched_for():
     assert live.recommend(context_free=True).arm == 1
 
 
+@pytest.mark.extended
 def test_ucb_assumes_constant_rates_only_if_it_has_no_floor():
     for floor in (0, 1):
         live = bb.Experiment(bb.WithPropensities(bb.UCB(), floor), 2, seed=0)

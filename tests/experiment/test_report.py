@@ -11,6 +11,7 @@ import bayesbandit as bb
 from tests.running import ARMS, BETA, beta, play, rewards_of
 
 
+@pytest.mark.extended
 def test_survey_experiments_replayed_as_totals(data):
     for _, study in pd.read_csv(data / "ocg2021_study1_batches.csv").groupby("topic"):
         live = beta(study.arm.unique())
@@ -79,6 +80,7 @@ def test_there_is_no_lift_over_a_mean_near_zero():
     assert posterior.summary(control=0).lift.isna().all()
 
 
+@pytest.mark.extended
 def test_recommendations():
     live = beta()
     assert not live.recommend()
@@ -218,6 +220,7 @@ def test_choices_are_unrelated_to_numpys_stream_for_the_same_seed():
     assert abs(np.corrcoef(arms, np.random.default_rng(42).random(4000))[0, 1]) < 4 / 4000**0.5
 
 
+@pytest.mark.extended
 def test_a_stopping_rule_refuses_arms_that_are_not_worth_their_mean_reward():
     def sales(arm, reward=None):
         rate = numpyro.sample("rate", dist.Beta(1, 1).expand([2]))[arm]
@@ -234,6 +237,7 @@ def test_a_stopping_rule_refuses_arms_that_are_not_worth_their_mean_reward():
         bb.simulate(bb.Uniform(), model, rounds=9, replicates=1, seed=0, stop=bb.StopRule())
 
 
+@pytest.mark.extended
 def test_actions_of_several_arms_are_judged_whole():
     space, wins = bb.spaces.Matching(["a", "b"], ["x", "y"]), np.array([18, 14, 14, 6])
     live = bb.Experiment(bb.Thompson(BETA), seed=0, space=space)

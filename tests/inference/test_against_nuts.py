@@ -10,8 +10,6 @@ import bayesbandit as bb
 from bayesbandit.backend import lanes
 from tests import zoo
 
-pytestmark = pytest.mark.slow
-
 
 def assert_close(posterior, data, reference):
     mean, sd = zoo.errors(posterior, data, reference)
@@ -20,7 +18,15 @@ def assert_close(posterior, data, reference):
     assert sd < 0.2
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["centred logit-normal", "hurdle-lognormal", "dose-response"])
+def test_a_sample_of_the_models(name):
+    model, data, reference = zoo.prepared(name, False)
+    assert_close(model.fit(*data.rows(slice(None))), data, reference)
+
+
 @pytest.mark.parametrize("name", zoo.CASES)
+@pytest.mark.slow
 def test_models(name):
     for far in (False, True):
         model, data, reference = zoo.prepared(name, far)
@@ -32,6 +38,7 @@ def test_models(name):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_batting(data):
     case, rows = zoo.batting(data)
     model, reference = bb.Model(case.function, case.arms), zoo.long_nuts(case, rows)
@@ -53,6 +60,7 @@ def test_batting(data):
     assert_close(posterior, rows, reference)
 
 
+@pytest.mark.slow
 def test_intervals_cover_truth_drawn_from_the_prior():
     model, covered = zoo.model_of("centred logit-normal"), []
     rng = np.random.default_rng(0)
@@ -67,6 +75,7 @@ def test_intervals_cover_truth_drawn_from_the_prior():
 
 @pytest.mark.parametrize("engine", ["smc", "nuts"])
 @pytest.mark.parametrize("family", [bb.models.BetaBernoulli, bb.models.NormalNormal])
+@pytest.mark.slow
 def test_intervals_cover_during_adaptive_sampling(family, engine):
     class Covering(bb.Thompson):
         """Reports its last 90% intervals."""
@@ -92,6 +101,7 @@ def test_intervals_cover_during_adaptive_sampling(family, engine):
     assert 0.87 <= coverage <= 0.93
 
 
+@pytest.mark.slow
 def test_a_network_learns_under_svi():
     model = bb.Model(zoo.network, 3)
     world = model.environment(context=lambda key: jax.random.normal(key, (2,)))

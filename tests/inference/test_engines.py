@@ -48,6 +48,7 @@ def exact_pooled(arm, reward):
     "engine",
     [pytest.param(e, marks=[pytest.mark.extended] * (e in ("nuts", "svi"))) for e in ENGINES],
 )
+@pytest.mark.extended
 def test_a_gaussian_hierarchy(engine):
     """In one batch, in two, and with data 30 prior sds away. Arms are drawn jointly."""
     for shift, cut in [(0, 60), (0, 35), (30, 60)]:
@@ -66,6 +67,7 @@ def test_a_gaussian_hierarchy(engine):
 @pytest.mark.parametrize(
     ("engine", "mean", "sd"), [("auto", 1.7228, 1.0533), ("laplace", 1.3904, 0.9687)]
 )
+@pytest.mark.extended
 def test_logistic_regression(engine, mean, sd):
     weights = LOGISTIC.fit(*FIVE_ROWS, inference=engine).samples["weights"]
     assert weights.mean() == pytest.approx(mean, abs=0.09)
@@ -91,6 +93,7 @@ def counts(arm, reward=None):
         ),
     ],
 )
+@pytest.mark.extended
 def test_guides(engine):
     exact = stats.gamma([20 + 41, 20], scale=[1 / 3, 1])
     table = bb.Model(counts, 2).fit([0, 0], [11, 30], inference=engine).summary()
@@ -158,6 +161,7 @@ def test_identical_rows_are_stored_once_and_counted():
     )
 
 
+@pytest.mark.extended
 def test_growing_data_compiles_rarely(compilations):
     posterior, rng = POOLED.fit([0], [0.0]), np.random.default_rng(0)
     with compilations() as seen:
@@ -172,6 +176,7 @@ def test_growing_data_compiles_rarely(compilations):
 @pytest.mark.parametrize(
     "engine", [pytest.param(e, marks=[pytest.mark.extended] * (e != "smc")) for e in ENGINES]
 )
+@pytest.mark.extended
 def test_regret_is_near_the_exact_posteriors(engine):
     model = bb.models.NormalNormal(arms=3)
     policies = {"exact": bb.Thompson(model), engine: bb.Thompson(model, engine)}
@@ -182,6 +187,7 @@ def test_regret_is_near_the_exact_posteriors(engine):
     assert (result.diagnostics.refits.sel(policy="exact") == 0).all()
 
 
+@pytest.mark.extended
 def test_a_fixed_schedule_and_batches():
     policy = bb.Thompson(POOLED, bb.Laplace(refit_every=100))
     result = bb.simulate(policy, POOLED, rounds=430, batch=50, replicates=3, seed=0, progress=False)
@@ -215,6 +221,7 @@ def hypotheses(arm, reward=None):
     sample("reward", dist.Bernoulli(rates[world, arm]), obs=reward)
 
 
+@pytest.mark.extended
 def test_hypotheses_follow_bayes_rule():
     model = bb.Model(hypotheses, 2)
     assert "exact (finite hypotheses)" in repr(model)
@@ -236,6 +243,7 @@ def test_other_discrete_latents_say_how_to_marginalise():
         bb.Model(mixture, 2)
 
 
+@pytest.mark.extended
 def test_a_density_that_is_not_finite_names_its_site():
     def careless(arm, reward=None):
         sd = sample("sd", dist.Normal(0, 1).expand([2]))
@@ -257,6 +265,7 @@ def test_a_broken_prior_names_its_site():
         bb.Model(careless, 2).fit([0], [1.0])
 
 
+@pytest.mark.extended
 def test_an_unconverged_elbo_is_reported():
     engine = bb.SVI(max_steps=25)
     with pytest.warns(bb.FitWarning, match="ELBO was still rising"):
@@ -272,6 +281,7 @@ def test_poor_fits_are_counted_by_replicate():
     assert result.summary().poor_fit_share.item() == 1
 
 
+@pytest.mark.extended
 def test_divergences_are_reported():
     def walled(arm, reward=None):
         mu = sample("mu", dist.Normal(0, 1).expand([1]))
@@ -281,6 +291,7 @@ def test_divergences_are_reported():
         bb.Model(walled, 1).fit([0], [0.0], inference=bb.NUTS(200, 50, 1))
 
 
+@pytest.mark.extended
 def test_particles_that_cannot_mix_are_reported():
     def squared(arm, reward=None):
         sample(
@@ -293,6 +304,7 @@ def test_particles_that_cannot_mix_are_reported():
         bb.Model(squared, 1).fit([0], [16.0], inference=bb.SMC(64)).summary()
 
 
+@pytest.mark.extended
 def test_laplace_says_when_the_posterior_is_not_gaussian():
     case = zoo.CASES["Student-t"]
     with pytest.warns(bb.FitWarning, match="far from Gaussian"):

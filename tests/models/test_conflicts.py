@@ -37,6 +37,7 @@ def suggested(error):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.extended
 def test_a_fit_is_refused_and_the_call_that_it_shows_is_right(case):
     model, reward, x = CASES[case]
     with pytest.raises(bb.ModelError, match="does not suit these rewards") as refusal:
@@ -47,6 +48,7 @@ def test_a_fit_is_refused_and_the_call_that_it_shows_is_right(case):
     np.testing.assert_allclose(table.sd, plain["sem"], rtol=0.25)
 
 
+@pytest.mark.extended
 def test_features_too_small_for_a_logistic_prior():
     x = np.tile(X, (5, 1))
     clicks = RNG.random(3000) < 1 / (1 + np.exp(-2 * x[:, 0]))

@@ -214,6 +214,7 @@ def test_priors_follow_the_models_own_indexing():
     np.testing.assert_allclose(means, [4 / 7, 3 / 5, 2 / 4, 1 / 3], rtol=1e-6)
 
 
+@pytest.mark.extended
 def test_expected_reward_site_ranks_the_arms():
     belief = posterior("priced", [3, 3], [1, 1])
     draws = many(lambda key: belief.sample(key, at(0)), 5000)

@@ -46,7 +46,7 @@ BROKEN = {
     "Index it by arm": lambda arm, reward=None: observe(
         numpyro.deterministic("expected_reward", mu())[arm], reward
     ),
-    "cannot be called with params": lambda arm, scale, reward=None: observe(mu()[arm], reward),
+    "cannot be called with params": lambda arm, reward: observe(mu()[arm], reward),
 }
 
 
@@ -110,6 +110,7 @@ def with_globals(arm, reward=None, settings=types.SimpleNamespace(prices=PRICES)
 
 
 @pytest.mark.parametrize("function", [with_globals, functools.partial(with_globals)])
+@pytest.mark.extended
 def test_captured_numpy_arrays_work_in_both_precisions(function):
     users_own = jax.jit(lambda x: x[GROUPS] * PRICES)
     users_own(jnp.ones(3))

@@ -28,6 +28,7 @@ def weekend(weight):
     ],
     ids=["indicator", "stop_gradient", "custom derivative", "NaN in the other branch"],
 )
+@pytest.mark.extended
 def test_a_shared_weight_gives_the_least_squares_posterior(term):
     rng = np.random.default_rng(0)
     arm, day = rng.integers(3, size=600), rng.integers(7, size=600)
@@ -85,6 +86,7 @@ def mistaken(monkeypatch):
     return bb.Model(weekend(lambda b, day: b * (day >= 5)), 3)
 
 
+@pytest.mark.extended
 def test_rows_that_contradict_a_proof_are_fitted_without_it(mistaken):
     rng = np.random.default_rng(0)
     arm, day = rng.integers(3, size=600), np.sort(rng.integers(7, size=(600, 1)), axis=0)
@@ -103,6 +105,7 @@ def test_rows_that_contradict_a_proof_are_fitted_without_it(mistaken):
         mistaken.fit(arm, reward, day, "conjugate")
 
 
+@pytest.mark.extended
 def test_an_edit_that_no_probe_notices_leaves_no_stale_posterior(tmp_path, monkeypatch):
     def opened(holiday):
         model = bb.Model(weekend(lambda b, day: b * (day == holiday)), 3)

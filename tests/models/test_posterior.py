@@ -24,6 +24,7 @@ def group(data, name):
     return data[name].to_dataset() if hasattr(data[name], "to_dataset") else data[name]
 
 
+@pytest.mark.extended
 def test_summary_matches_scipy():
     table, exact = BETA.fit(ARM, REWARD).summary(level=0.9), stats.beta([1, 1, 3], [2, 1, 2])
     assert table.index.tolist() == LABELS
@@ -74,6 +75,7 @@ def test_bad_rows_are_named_and_change_nothing(arm, reward, message):
     pd.testing.assert_frame_equal(posterior.summary(), before)
 
 
+@pytest.mark.extended
 def test_large_offsets_keep_their_digits():
     reward = 1e9 + np.random.default_rng(0).normal(size=10_000)
     table = bb.models.NormalInverseGamma(1e9, arms=1).fit([0] * 10_000, reward).summary()
@@ -97,6 +99,7 @@ def test_features_are_matched_by_name():
         parts.summary()
 
 
+@pytest.mark.extended
 def test_a_model_can_index_by_its_features():
     def segments(arm, x=None, reward=None):
         mu = sample("mu", dist.Normal(0, 1).expand([2, 3]))
@@ -108,6 +111,7 @@ def test_a_model_can_index_by_its_features():
         posterior.update([0], [1], [3])
 
 
+@pytest.mark.extended
 def test_a_support_that_depends_on_the_features_is_no_fixed_limit():
     def totals(arm, x=None, reward=None):
         rate = sample("rate", dist.Beta(1, 1).expand([2]))
@@ -117,6 +121,7 @@ def test_a_support_that_depends_on_the_features_is_no_fixed_limit():
     np.testing.assert_allclose(table["mean"], [0.62, 0.1], atol=0.01)
 
 
+@pytest.mark.extended
 def test_a_masked_site_may_be_blank():
     model = zoo.model_of("hurdle-lognormal")
     table = pd.DataFrame({"bought": [1, 0, 0], "amount": [20, 0, np.nan]})
@@ -135,6 +140,7 @@ def labelled(arm, reward=None):
 
 
 @pytest.mark.parametrize("engine", ["smc", bb.NUTS(400, 100, 2)])
+@pytest.mark.extended
 def test_to_arviz(engine):
     data = bb.Model(labelled, LABELS).fit(ARM, [3, 0, 5, 4], inference=engine).to_arviz()
     posterior = group(data, "posterior")

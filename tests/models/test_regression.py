@@ -23,6 +23,7 @@ def test_every_entry_point_gives_each_arm_its_own_line():
         assert table.prob_best[2] > 0.999
 
 
+@pytest.mark.extended
 def test_a_logistic_intercept_allows_rare_conversions():
     arm, x = np.arange(40_000) % 2, RNG.integers(2, size=(40_000, 1)) - 0.5
     clicks = RNG.random(40_000) < np.array([0.002, 0.006])[arm]
@@ -46,6 +47,7 @@ def test_a_world_with_given_weights_has_no_random_intercepts():
     assert result.summary().regret.item() == pytest.approx(2 * (result.log().arm == 0).sum())
 
 
+@pytest.mark.extended
 def test_a_released_experiment_opens_and_gains_intercepts(tmp_path):
     path = released.restore("regression", tmp_path / "a.db")
     with pytest.raises(ValueError, match="another policy"):
@@ -66,6 +68,7 @@ def test_a_released_experiment_opens_though_its_prior_is_refused(tmp_path):
     assert live.summary()["mean"].between(490, 510).all()
 
 
+@pytest.mark.extended
 def test_a_released_study_goes_on_with_its_own_models(tmp_path):
     folder = released.restore("visitors", tmp_path / "study")
     stored = released.visitors(folder).summary().regret.item()

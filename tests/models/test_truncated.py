@@ -25,6 +25,7 @@ def test_against_scipy_far_into_the_tails(loc, low, high, float64):
     assert stats.kstest(draws, reference.cdf).pvalue > 1e-3
 
 
+@pytest.mark.extended
 def test_it_serves_as_its_own_environment():
     def spend(arm, reward=None):
         loc = sample("loc", dist.Normal(0, 2).expand([3]))
@@ -43,6 +44,7 @@ class Overflowing(bb.Policy):
         return bb.Decision(space.best(key, weights / weights.sum()))
 
 
+@pytest.mark.extended
 def test_a_study_that_leaves_float32s_range_is_played_in_float64(tmp_path):
     for folder in (None, tmp_path, tmp_path):
         world = bb.envs.Bernoulli([0.2, 0.7])

@@ -64,6 +64,7 @@ def test_what_changes_nothing_is_accepted():
         assert bb.Model(normal(mean_of), 3).labels == (0, 1, 2)
 
 
+@pytest.mark.extended
 def test_a_scaled_prior_is_the_prior():
     posterior = bb.Model(normal(handlers.scale(means, 4.0)), 3).fit([0], [2.0])
     table = posterior.summary()
@@ -102,6 +103,7 @@ def test_a_world_must_draw_from_the_density_that_is_fitted(model):
 
 
 @pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.extended
 def test_a_bound_holds_without_numpyros_validation(validates):
     def model(arm, reward=None):
         top = sample("top", dist.LogNormal(0, 1).expand([1]))

@@ -26,6 +26,7 @@ def lost_best(result, world):
 
 @pytest.mark.parametrize("replicates", [100, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", WORLDS)
+@pytest.mark.extended
 def test_regret_and_keeping_the_best_arm(name, replicates):
     world = WORLDS[name]
     result = study(bb.DATS(), world, replicates=replicates)
@@ -38,6 +39,7 @@ def test_regret_and_keeping_the_best_arm(name, replicates):
         assert regret * 0.28 / world.means.max() < 200
 
 
+@pytest.mark.extended
 def test_the_form_with_units_matches_an_independent_simulation():
     result = study(bb.DATS(c=1), WORLDS["six arms"], replicates=200)
     row = result.summary().iloc[0]
@@ -48,6 +50,7 @@ def test_the_form_with_units_matches_an_independent_simulation():
 
 
 @pytest.mark.parametrize("batch", [1, 50])
+@pytest.mark.extended
 def test_floor_and_removal(batch):
     result = study(bb.DATS(0.06), bb.envs.Gaussian([0, 1, 1.02]), 3000, 1, batch=batch, log=True)
     probs = result.log().filter(like="p_").to_numpy()[max(batch, 6) :]
@@ -62,6 +65,7 @@ def test_floor_and_removal(batch):
     )
 
 
+@pytest.mark.extended
 def test_units_and_origin_do_not_matter():
     def arms(policy, scale, shift):
         world = bb.envs.Gaussian(SIX * scale + shift, 0.64 * scale)
@@ -71,6 +75,7 @@ def test_units_and_origin_do_not_matter():
     assert arms(bb.DATS(c=1), 1, 0) == arms(bb.DATS(c=100), 10, 5) != arms(bb.DATS(c=1), 10, 5)
 
 
+@pytest.mark.extended
 def test_variants_learn():
     policies = {
         "TS-DR": bb.DATS(estimator="dr"),
@@ -82,6 +87,7 @@ def test_variants_learn():
     assert not result.diagnostics.removed.sel(policy="clipped").any()
 
 
+@pytest.mark.extended
 def test_rewards_without_noise():
     assert study(bb.DATS(), bb.envs.Gaussian([0, 1], 0), 100, 4).regret.max() < 10
     assert abs(study(bb.DATS(), bb.envs.Bernoulli([0, 0]), 400, 4).pulls - 200).max() < 45

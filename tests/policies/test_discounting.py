@@ -22,6 +22,7 @@ def fed(policy, rewards=REWARD, x=None, step=4):
     return live
 
 
+@pytest.mark.extended
 def test_normal_inverse_gamma():
     summary = fed(bb.Thompson(M.NormalInverseGamma(alpha=2))).summary()
     squares = np.bincount(ARM, WEIGHTS * REWARD**2) - SUMS**2 / (1 + COUNTS)
@@ -53,6 +54,7 @@ NORMAL = bb.Model(normal, 2)
         *(pytest.param(e, 4, marks=pytest.mark.slow) for e in ("nuts", "laplace")),
     ],
 )
+@pytest.mark.extended
 def test_engines_forget_as_the_exact_posterior_does(engine, step):
     summary = fed(bb.Thompson(NORMAL, engine), step=step).summary()
     sd = (1 + COUNTS) ** -0.5
@@ -81,12 +83,14 @@ def test_age_runs_from_the_choice_however_late_the_reward():
     np.testing.assert_allclose(first.summary()["mean"], second.summary()["mean"])
 
 
+@pytest.mark.extended
 def test_totals_are_spread_over_their_rounds():
     live = bb.Experiment(bb.Discounted(bb.Thompson(M.BetaBernoulli()), 0.99), 1, seed=0)
     live.update(0, trials=10**6, successes=10**6)
     assert live.summary()["mean"][0] == pytest.approx(101 / 102)
 
 
+@pytest.mark.extended
 def test_discounting_follows_a_swap():
     thompson = bb.Thompson(M.BetaBernoulli())
     policies = {

@@ -41,6 +41,7 @@ def by_quadrature(arms):
         (marginals.StudentT, stats.t, ([1, 3, 50], [0, 1, 1.2], [1, 1, 0.1])),
     ],
 )
+@pytest.mark.extended
 def test_probability_of_being_best(family, reference, parameters):
     parameters = np.array(parameters, float)
     exact = by_quadrature(reference(*parameters))
@@ -68,6 +69,7 @@ def test_floor(weights, floor):
 
 
 @pytest.mark.parametrize("model", [bb.models.BetaBernoulli([6, 2, 1], [4, 2, 9]), None])
+@pytest.mark.extended
 def test_logged_propensities_are_those_drawn_from(model):
     class Coin(bb.Policy):
         def act(self, key, context, space):
@@ -98,6 +100,7 @@ def top_two_probs(mean, beta):
     return policy.act(KEY, at(0), setting.space).probs
 
 
+@pytest.mark.extended
 def test_top_two_matches_redrawing():
     rng, mean = np.random.default_rng(0), np.array([1.5, 0.5, 0])
     winners = rng.normal(mean, size=(40_000, 60, 3)).argmax(axis=2)
@@ -133,6 +136,7 @@ def test_ids_on_ten_arms():
 
 
 @pytest.mark.parametrize("policy", [bb.IDS, bb.TopTwoThompson, bb.VBOS])
+@pytest.mark.extended
 def test_any_model_will_do(policy):
     model = bb.models.Logistic(arms=3)
     world = model.environment(

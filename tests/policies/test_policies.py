@@ -56,6 +56,7 @@ def test_untouched_arms_share_the_choices(name):
 
 
 @pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.extended
 def test_contract(name):
     """With 0, 1 and 50 observations: valid arms, honest probabilities, and ignored padding."""
     policy = after(POLICIES[name], [1] + [2] * 50, [0] + [0, 1] * 25)
@@ -155,6 +156,7 @@ def test_exp3_meets_its_bound():
 
 @pytest.mark.parametrize("batch", [1, 7])
 @pytest.mark.parametrize("policy", [bb.ExploreThenCommit(4), bb.EpsilonFirst(0.12)])
+@pytest.mark.extended
 def test_commitment_is_to_the_leader_and_for_good(policy, batch):
     environment = bb.envs.Bernoulli([0.5] * 3)
     study = bb.simulate(

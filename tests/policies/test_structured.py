@@ -23,6 +23,7 @@ def study(policies, world, rounds=5000, replicates=64, **options):
     return bb.simulate(policies, world, rounds=rounds, replicates=replicates, seed=0, **options)
 
 
+@pytest.mark.extended
 def test_top_three_of_nine():
     world = bb.envs.Bernoulli(NINE, space=bb.spaces.TopK(3))
     assert_regret(
@@ -31,6 +32,7 @@ def test_top_three_of_nine():
     )
 
 
+@pytest.mark.extended
 def test_rank_one_matching():
     policies = {
         "Gibbs": bb.RankOneThompson(),
@@ -42,6 +44,7 @@ def test_rank_one_matching():
 
 
 @pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.extended
 def test_gibbs_means_match_quadrature(batched):
     grid = np.meshgrid(*[(np.arange(80) + 0.5) / 80] * 3, indexing="ij")
     pairs = zip(itertools.combinations(grid, 2), (6, 3, 2), strict=True)
@@ -67,6 +70,7 @@ def test_gibbs_means_match_quadrature(batched):
     np.testing.assert_allclose(many(draw, 8000).mean(axis=0), exact, atol=0.01)
 
 
+@pytest.mark.extended
 def test_one_pair_of_two_sides():
     side = [0.25] * 7 + [0.75]
     policies = {"Gibbs": bb.RankOneThompson(), "TS": bb.Thompson(BETA)}
@@ -94,6 +98,7 @@ def test_the_same_prior_as_a_numpyro_model():
     assert abs(gap.difference) < 4 * gap.difference_se
 
 
+@pytest.mark.extended
 def test_many_items_need_no_exact_oracle():
     world = bb.envs.RankOne(np.linspace(0.1, 0.9, 40))
     regret = (
@@ -118,6 +123,7 @@ def test_a_round_robin_covers_each_pair_once(size):
         (bb.MusicalChairs(2000), "collision", (2467, 39)),
     ],
 )
+@pytest.mark.extended
 def test_three_players(policy, feedback, regret):
     result = study(bb.Players(policy), bb.envs.Collisions(NINE, 3, feedback=feedback))
     assert_regret(result, {"Players": regret})
@@ -176,8 +182,8 @@ def test_a_player_sees_only_its_own_rows():
             bb.envs.Delayed(bb.envs.Architectures(bb.spaces.Product({"a": [0, 1]}), [0, 1]), 1),
             "one trial at a time",
         ),
-        (bb.RankOneThompson(), bb.envs.Bernoulli(NINE), "RankOneGibbs"),
-        (bb.AdaptiveMatching(), bb.envs.RankOne(QUALITIES, one=True), "RankOneGibbs"),
+        (bb.RankOneThompson(), bb.envs.Bernoulli(NINE), "RankOne"),
+        (bb.AdaptiveMatching(), bb.envs.RankOne(QUALITIES, one=True), "RankOne"),
         (bb.AdditiveThompson(), bb.envs.Bernoulli(NINE), "Architectures"),
     ],
 )

@@ -27,6 +27,7 @@ def table(data):
     return architectures.macro_table(data)
 
 
+@pytest.mark.extended
 def test_nas_bench_macro(table):
     assert (table.value >= architectures.TOP).sum() == 7
     assert table.value[table.flops <= architectures.CAP].max() == pytest.approx(92.1667, abs=1e-4)
@@ -48,6 +49,7 @@ def test_random_search_takes_as_long_as_it_should():
     assert (result.pulls == [4, 4, 4, 6, 6, 6, 6]).all()
 
 
+@pytest.mark.extended
 def test_additive_weights_are_posterior_draws(float64):
     run = bb.Search(SMALL)
     for trial in run.ask(9)[:7]:

@@ -38,6 +38,7 @@ def test_explore_then_commit_formula(gap, ucb):
         (1000, [(18.05, 0.21), (33.91, 0.15), (46.11, 0.13), (58.60, 0.11), (26.3, 0.4), (100, 0)]),
     ],
 )
+@pytest.mark.extended
 def test_three_arm_table(rounds, expected):
     policies = [
         THOMPSON,
@@ -71,6 +72,7 @@ def test_ten_bernoulli_arms():
     assert_regret(study, {"TS": (28.0, 0.2), "UCB1": (131.0, 0.3), "Bayes": (24.0, 0.7)})
 
 
+@pytest.mark.extended
 def test_ten_gaussian_arms():
     model = bb.models.NormalNormal(arms=10)
     study = bb.simulate({"TS": bb.Thompson(model), "Bayes": bb.BayesUCB(model)}, model, **SIZE)
@@ -86,6 +88,7 @@ def test_top_three_of_nine():
     assert (study.pulls.sum("arm") == 15_000).all()
 
 
+@pytest.mark.extended
 def test_a_large_offset_changes_nothing():
     def regret(offset):
         policies = {
@@ -126,6 +129,7 @@ def test_regret_sums_do_not_drift_in_float32():
     )
 
 
+@pytest.mark.extended
 def test_upworthy_headlines(data):
     table = upworthy.study(data).summary()
     assert table.regret["Beta(1, 1)"] == pytest.approx(18.5, abs=1.2)

@@ -57,6 +57,7 @@ class Tiring(bb.Environment):
 
 
 @pytest.mark.parametrize("batch", [1, 7])
+@pytest.mark.extended
 def test_a_replicate_depends_only_on_the_seed(batch):
     model = bb.models.BetaBernoulli(arms=3)
     whole = study({"TS": THOMPSON, "UCB": bb.UCB()}, model, replicates=70, batch=batch)
@@ -115,6 +116,7 @@ def test_log_agrees_with_the_totals(batch, slots):
         assert log.propensity.tolist() == [row[f"p_{row.arm}"] for _, row in log.iterrows()]
 
 
+@pytest.mark.extended
 def test_each_round_of_a_batch_gets_its_own_draw(monkeypatch):
     whole = study(rounds=900, batch=900, replicates=2)
     assert abs(whole.pulls - 300).max() < 4.5 * np.sqrt(200)
@@ -153,6 +155,7 @@ def test_instances_by_replicate():
         ),
     ],
 )
+@pytest.mark.extended
 def test_model_environments_draw_from_the_likelihood(model, truth, distribution):
     result = study(
         bb.Thompson(model),
@@ -170,6 +173,7 @@ def test_model_environments_draw_from_the_likelihood(model, truth, distribution)
     assert (abs(seen - expected) <= 4 * np.sqrt(expected * (1 - expected) / 20_000)).all()
 
 
+@pytest.mark.extended
 def test_sweeps_compile_nothing(compilations):
     def sweep(x):
         model = bb.models.BetaBernoulli(x, 2 * x)
@@ -320,6 +324,7 @@ def test_integer_labels_in_another_order_are_refused():
         study(bb.Thompson(bb.models.BetaBernoulli(arms=[1, 0])), bb.envs.Bernoulli([0, 1]))
 
 
+@pytest.mark.extended
 def test_estimated_marginals_favour_no_arm():
     def revalued(arm, reward=None):
         rate = numpyro.sample("rate", dist.Beta(1, 1).expand([3]))[arm]

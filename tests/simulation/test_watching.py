@@ -41,6 +41,7 @@ def test_rules_stop_rightly():
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*assumes constant rates")
+@pytest.mark.extended
 def test_a_simulation_stops_where_its_log_does(policy, world, batch):
     result = watch(policy, world, rounds=4800, replicates=6, batch=batch, log=True)
     stopped = np.flatnonzero(result.diagnostics.winner[0] >= 0)
@@ -52,6 +53,7 @@ def test_a_simulation_stops_where_its_log_does(policy, world, batch):
         assert winners == [None, found.winner.item()]
 
 
+@pytest.mark.extended
 def test_a_shared_trend_names_no_winner_unless_rates_are_assumed_constant():
     world = bb.envs.Drifting(
         bb.envs.Bernoulli([0.1] * 3), base=np.linspace(0.1, 0.8, 20), every=200
@@ -67,6 +69,7 @@ def test_a_shared_trend_names_no_winner_unless_rates_are_assumed_constant():
 
 
 @pytest.mark.parametrize("random", [False, True])
+@pytest.mark.extended
 def test_a_rule_waits_for_the_rewards_that_decide(random):
     prompt = watch(bb.Uniform(), COINS).diagnostics
     late = watch(bb.Uniform(), bb.envs.Delayed(COINS, 100, random=random)).diagnostics

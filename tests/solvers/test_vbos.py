@@ -223,6 +223,7 @@ def test_regret_on_ten_gaussian_arms():
     assert vbos.regret_bound(10, 1000) == pytest.approx(603.46, abs=0.01)
 
 
+@pytest.mark.extended
 def test_draws_stand_in_for_a_cgf():
     model = bb.models.GammaPoisson([2, 3, 9], [1, 1, 4])
     setting = model.environment().problem()
@@ -278,6 +279,7 @@ def test_game_value_matches_a_linear_program(entries):
     )
 
 
+@pytest.mark.extended
 def test_the_game_that_thompson_sampling_loses():
     def unknown_corner(arm, reward=None):
         corner = 2.0 * sample("positive", dist.Bernoulli(0.5)) - 1

@@ -102,6 +102,7 @@ def best(space, scores):
 
 @pytest.mark.parametrize("name", CASES)
 @given(seed=st.integers(0, 2**32))
+@pytest.mark.extended
 def test_oracles_equal_brute_force(name, seed):
     space, arms, actions = CASES[name]
     rng, known = np.random.default_rng(seed), {frozenset(action) for action in actions}

@@ -64,6 +64,7 @@ def interrupted(calls, allowed, **options):
         ),
     ],
 )
+@pytest.mark.extended
 def test_a_resumed_study_is_the_unbroken_one(options, calls, tmp_path):
     whole, needed = study(**options), len(calls)
     calls.clear()
@@ -79,6 +80,7 @@ def test_a_resumed_study_is_the_unbroken_one(options, calls, tmp_path):
     assert not [*tmp_path.glob("*paused*")]
 
 
+@pytest.mark.extended
 def test_other_blocks_and_other_builds_keep_what_is_finished(calls, tmp_path, monkeypatch):
     interrupted(calls, 15, checkpoint=tmp_path)
     study(checkpoint=tmp_path, workers=1)
@@ -110,6 +112,7 @@ def test_another_study_is_refused(tmp_path):
             study(**{"policies": fixed(0)} | change, checkpoint=tmp_path)
 
 
+@pytest.mark.extended
 def test_other_actions_are_noticed_in_any_build(tmp_path, monkeypatch):
     def pull(space, folder):
         study(bb.Uniform(), bb.envs.Bernoulli([0.5] * 3, space=space), checkpoint=tmp_path / folder)

@@ -91,6 +91,7 @@ def test_a_version_1_file(path):
     assert live.choose().id == 6
 
 
+@pytest.mark.extended
 def test_the_same_line_reopens_after_changes(path):
     live = play(beta(path=path), 2)
     live.add_arm("d", prior={"alpha": 9})
@@ -101,6 +102,7 @@ def test_the_same_line_reopens_after_changes(path):
     assert_same(outcome(beta([*ARMS, "d"], path=path)), outcome(live))
 
 
+@pytest.mark.extended
 def test_features_and_labels_survive(path):
     def opened():
         arms = ["Robert'); DROP TABLE pulls;--", "δ\0", 3, 2.5, ("x", 1)]
@@ -122,6 +124,7 @@ def coin(a=1.0, link=lambda rate: rate):
     return bb.Thompson(bb.Model(model, ARMS))
 
 
+@pytest.mark.extended
 def test_differences_on_reopening_are_noticed(path):
     before = outcome(play(bb.Experiment(coin(), seed=0, path=path), 2))
     content = path.read_bytes()
@@ -177,13 +180,13 @@ def test_bad_files_are_refused_and_left_alone(path, tmp_path):
     whole, other = path.read_bytes(), tmp_path / "other.db"
     sql(other, "CREATE TABLE customers (name)")
     shutil.copy(path, newer := tmp_path / "newer.db")
-    sql(newer, "PRAGMA user_version = 2")
+    sql(newer, "PRAGMA user_version = 3")
     cuts = [1, 50, 100, 4096, len(whole) // 2, len(whole) - 4096, len(whole) - 1]
     for content, message in [
         *((whole[:size], "cut short|not a bayesbandit") for size in cuts),
         (b"arm,reward\n" * 100, "not a bayesbandit experiment"),
         (other.read_bytes(), "not a bayesbandit experiment"),
-        (newer.read_bytes(), "format 2.*Upgrade"),
+        (newer.read_bytes(), "format 3.*Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(bb.StorageError, match=message):

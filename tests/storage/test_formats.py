@@ -53,6 +53,7 @@ def test_reading_changes_nothing_and_writing_migrates(path):
 @pytest.mark.parametrize(
     "step", ["ADD COLUMN metrics", pytest.param("INSERT INTO rewards", marks=pytest.mark.extended)]
 )
+@pytest.mark.extended
 def test_a_migration_that_is_killed_loses_nothing(step, path):
     log = released.revenue(path).log()
     command = [sys.executable, "-c", DIES_WHILE_MIGRATING, path, step]
