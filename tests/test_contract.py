@@ -66,7 +66,7 @@ def test_every_export_has_a_study():
 
 
 def one_round(policy, world, space, key):
-    """The policy after a round, and after that round and some padding; and the round itself."""
+    """The policy before and after a round, and after padding of 0 or 1 and the round again."""
     policy, world = policy.reset(key), world.reset(key, jnp.int32(0))
     context = bb.Context(jnp.int32(0), world.features(key, jnp.int32(0)))
     decision = policy.act(key, context, space)
@@ -77,7 +77,8 @@ def one_round(policy, world, space, key):
 
     def padded(reward):
         rewards = jax.tree.map(lambda part: jnp.full_like(part, reward), rows.reward)
-        return learnt.update(key, rows._replace(valid=rows.valid & False, reward=rewards))
+        padding = rows._replace(valid=rows.valid & False, reward=rewards)
+        return learnt.update(key, padding).update(key, rows)
 
     return policy, learnt, padded(0), padded(1), decision, metrics | world.levels()
 
@@ -101,8 +102,11 @@ def test_a_round_keeps_its_shapes_and_ignores_padding(policy, world):
         np.shape, jax.tree.leaves(after)
     )
     assert jax.tree.structure(before) == jax.tree.structure(after)
-    for one, other in zip(jax.tree.leaves(zeros), jax.tree.leaves(ones), strict=True):
-        np.testing.assert_array_equal(one, other)
+    if world is NETS:  # searchers never get padding, as they refuse what would bring it
+        with pytest.raises(ValueError, match="one trial at a time"):
+            prepared(policy, E.Delayed(world, 1))
+    else:
+        jax.tree.map(np.testing.assert_array_equal, zeros, ones)
     assert decision.arm.shape == (parts[2].slots,)
     assert np.isfinite(metrics[world.measure])
     if decision.probs is not None:

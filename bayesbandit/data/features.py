@@ -113,10 +113,14 @@ def _columns(name: str, x: Any, names: tuple[str, ...], allows_others: bool) -> 
     if not by_name or any(uses[each] > 1 for each in names or by_name):
         raise ValueError(f"{name} must have one or more columns, with distinct names.")
     if (lacking := next((each for each in names if each not in by_name), None)) is not None:
+        hint = (
+            " Check the file's separator and header row."
+            if by_name.keys().isdisjoint(names)
+            else ""
+        )
         raise ValueError(
-            f"{name} must have the columns {list(names)}, but it differs in {lacking!r}, which "
-            "it lacks. "
-            f"{checks.suggestion(lacking, by_name)}"
+            f"{name} must have the columns {list(names)}, but it differs in {lacking!r}, which it "
+            f"lacks. {checks.suggestion(lacking, by_name)}{hint}"
         )
     if names and not allows_others and len(by_name) > len(names):
         other = next(each for each in by_name if each not in names)

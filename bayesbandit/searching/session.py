@@ -85,7 +85,8 @@ class Search:
             )
         self._seed, self._sign = checks.count("seed", seed, least=0), -1 if minimize else 1
         self._journal, self._proposer = Journal(path), Proposer(self.space)
-        self._ledger = self._journal.ledger
+        self._ledger, self._listed = self._journal.ledger, 0
+        self._tried: set[Options] = set()  # of the first `_listed` trials
         self._state, self._learned = self._prepared(1), 0
         goal: dict[str, Any] = {"search": "minimize" if minimize else "maximize"}
         goal |= {} if path is None else fingerprints(self.space)
@@ -103,7 +104,8 @@ class Search:
         with self._journal.call():
             first = self._ledger.size // slots
             state = self._caught_up(first + count)
-            tried = set(map(tuple, self._options().tolist()))
+            self._tried.update(map(tuple, self._options(self._listed).tolist()))
+            tried, self._listed = set(self._tried), first
             proposals: list[Options] = []
             for number in range(first, first + count):
                 with lanes.settings():
@@ -254,8 +256,8 @@ class Search:
         """A trial has a row for each slot, all with its score. These are the first of each."""
         return self._ledger.rows[:: self.space.slots]
 
-    def _options(self) -> np.ndarray:
-        return self._ledger.rows["arm"].reshape(-1, self.space.slots) - self.space.starts
+    def _options(self, first: int = 0) -> np.ndarray:
+        return self._ledger.rows["arm"].reshape(-1, self.space.slots)[first:] - self.space.starts
 
     def _proposal_entry(self, proposals: list[Options]) -> Entry:
         arms = (np.array(proposals) + self.space.starts).ravel()
