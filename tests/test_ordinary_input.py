@@ -199,3 +199,11 @@ def test_errors_give_the_row_and_the_real_fix():
         bb.models.NormalNormal(arms=2).fit([0, 1], [[1, 2], [2, 3]])
     with pytest.raises(ValueError, match="several parts, add a column"):
         bb.estimate({"arm": [0, 1], "bought": [0, 1], "amount": [0, 9], "propensity": [0.5, 0.5]})
+
+
+def test_totals_by_label():
+    live, by_arm = beta([2, 0, 1]), {0: 10, 1: 20, 2: 30}
+    with pytest.raises(ValueError, match="indexed by arm"):
+        live.update([2, 0, 1], trials=100, successes=pd.Series(by_arm))
+    live.update([2, 0, 1], trials=98, successes=by_arm)
+    np.testing.assert_allclose(live.summary()["mean"], [0.31, 0.11, 0.21])

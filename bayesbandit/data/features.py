@@ -10,7 +10,7 @@ import pandas as pd
 
 from bayesbandit.data import checks, labelling, tables
 from bayesbandit.data.labelling import Labels
-from bayesbandit.data.schema import Feature, Schema
+from bayesbandit.data.schema import Feature, Schema, kind_of
 
 _NUMBER_AS_TEXT = r"\W*\d[\d\W]*([eE][-+]?\d+)?"
 
@@ -34,7 +34,7 @@ def read(
 ) -> tuple[np.ndarray, Schema]:
     """Features as floats `[N, ...]`, and their schema. An array is returned in its own shape.
 
-    A `known` schema is followed, and changes only if an integer feature now has fractions. In a
+    A `known` schema is followed, and changes only if a type cannot hold its values. In a
     dict, a single value serves every row. Rows that are not `kept` are left out.
     """
     x = tables.as_pandas(x)
@@ -141,9 +141,9 @@ def _read_column(
     rows, is_kept = slice(None) if kept is None else kept, True if kept is None else kept
     if _holds_vectors(values):
         vectors = checks.array(where, list(values) if isinstance(values, pd.Series) else values)
-        whole = np.asarray(next(iter(values))).dtype.kind in "biu"
+        kind = kind_of(np.asarray(next(iter(values))).dtype)
         name = feature if isinstance(feature, str) else feature.name
-        own = Feature(name, "integer" if whole else "real", (), vectors.shape[1:])
+        own = Feature(name, kind, (), vectors.shape[1:])
         if not isinstance(feature, str) and feature.shape != own.shape:
             raise ValueError(f"{where} must have rows of shape {feature.shape}, not {own.shape}.")
         return vectors.reshape(len(vectors), -1)[rows], own
@@ -175,7 +175,7 @@ def _first_seen(where: str, name: str, values: Any, kept: np.ndarray | None) -> 
             levels = tables.categories(where, values, kept, labelling.MOST_ARMS)[1]
             return Feature(name, "codes", tuple(map(_plain, levels)))
         values = pd.to_numeric(present.astype(object), errors="coerce")
-    return Feature(name, "integer" if values.dtype.kind in "biu" else "real")
+    return Feature(name, kind_of(values.dtype))
 
 
 def _codes(where: str, values: Any, levels: Labels, is_kept: Any) -> np.ndarray:

@@ -20,20 +20,25 @@ MOST_INDICATORS = 1000
 Matrix = TypeVar("Matrix", np.ndarray, Array)
 
 
+def kind_of(dtype: Any) -> Literal["real", "integer", "flag"]:
+    """The kind of feature that a column of numbers is."""
+    return "flag" if dtype.kind == "b" else "integer" if dtype.kind in "iu" else "real"
+
+
 class Feature(NamedTuple):
     """One column of a user's table.
 
     Attributes
     ----------
     kind
-        A category is held as "codes", which are positions among its `levels`, or as "indicators",
-        with a column for each level.
+        A "flag" is True or False. A category is held as "codes", which are positions among its
+        `levels`, or as "indicators", with a column for each level.
     shape
         That of one row's value, such as `(16,)` for an embedding.
     """
 
     name: str
-    kind: Literal["real", "integer", "codes", "indicators"] = "real"
+    kind: Literal["real", "integer", "flag", "codes", "indicators"] = "real"
     levels: Labels = ()
     shape: tuple[int, ...] = ()
 
@@ -46,11 +51,24 @@ class Feature(NamedTuple):
             return [f"{self.name}[{position}]" for position in range(math.prod(self.shape))]
         return [self.name]
 
+    @property
+    def number_type(self) -> type:
+        """The type in which a model gets it."""
+        return {"real": float, "flag": bool}.get(self.kind, int)
+
     def value(self, columns: Matrix) -> Matrix:
         """From its columns `[..., width]`. A category's is its code."""
         if self.kind == "indicators":
             return columns.argmax(axis=-1)
         return columns.reshape(*columns.shape[:-1], *self.shape)
+
+    def widened_for(self, columns: np.ndarray) -> "Feature":
+        """This feature, as an integer or a real number if its type cannot hold these values."""
+        if self.kind in ("integer", "flag") and (columns % 1).any():
+            return self._replace(kind="real")
+        if self.kind == "flag" and ((columns != 0) & (columns != 1)).any():
+            return self._replace(kind="integer")
+        return self
 
 
 class Schema(NamedTuple):
@@ -119,16 +137,10 @@ class Schema(NamedTuple):
         return x.__array_namespace__().concat([part.astype(x.dtype) for part in parts], axis=-1)
 
     def widened_for(self, x: np.ndarray) -> "Schema":
-        """This schema, with any integer feature that has a fraction in `x` made real."""
-        if x.shape[-1:] != self.shape or not self.features or not (x % 1).any():
+        """This schema, with types that can hold the values in `x`."""
+        if x.shape[-1:] != self.shape:
             return self
-        features = (
-            feature._replace(kind="real")
-            if feature.kind == "integer" and (own % 1).any()
-            else feature
-            for feature, own in self.split(x)
-        )
-        return self._replace(features=tuple(features))
+        return self._replace(features=tuple(f.widened_for(own) for f, own in self.split(x)))
 
     def with_levels(self, levels: Mapping[str, Labels]) -> "Schema":
         """This schema, with any further `levels` last, so that codes keep their meaning."""
@@ -147,7 +159,7 @@ class Schema(NamedTuple):
             return {f"x{position}": values for position, values in enumerate(flat.T)}
         columns: dict[str, Any] = {}
         for feature, own in self.split(flat):
-            own = own.astype(np.int64) if feature.kind in ("integer", "codes") else own
+            own = own if feature.kind == "indicators" else own.astype(feature.number_type)
             columns |= dict(zip(feature.headings, own.T, strict=True))
             if feature.kind == "codes":
                 columns[feature.name] = pd.Categorical.from_codes(own[:, 0], list(feature.levels))

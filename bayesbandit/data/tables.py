@@ -1,7 +1,7 @@
 """Columns of users' data as arrays. Errors name the row, counting from 0."""
 
 import unicodedata
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Number
 from typing import Any
 
@@ -144,7 +144,7 @@ def check_order(columns: Mapping[str, Any]) -> None:
         )
 
 
-def check_keys(key: str, keys: Any, name: str, values: Any, known: Container[Any] = ()) -> None:
+def check_keys(key: str, keys: Any, name: str, values: Any, known: Collection[Any] = ()) -> None:
     """Refuse `values` that are indexed by arm or id, but not in the order of `keys`."""
     index = values.index if isinstance(values, _INDEXED) else None
     if index is None or len(index) != len(keys):
@@ -153,6 +153,8 @@ def check_keys(key: str, keys: Any, name: str, values: Any, known: Container[Any
         return  # columns of one table
     given = column(key, keys)
     is_default = isinstance(index, pd.RangeIndex) and index.start == 0 and index.step == 1
+    if is_default and len(index) == len(known) and list(known) != index.tolist():
+        is_default = set(known) != set(index)  # 0, 1, 2 may be the arms themselves
     is_keyed = index.name == key or (not is_default and index.isin(given).all() and index.is_unique)
     is_keyed = is_keyed or (index.inferred_type == "string" and all(i in known for i in index))
     if is_keyed and index.tolist() != given.tolist():

@@ -14,7 +14,7 @@ from bayesbandit.backend import threefry
 from bayesbandit.core import Component
 from bayesbandit.data import checks, features
 from bayesbandit.data.features import Wanted
-from bayesbandit.data.schema import Feature, Schema
+from bayesbandit.data.schema import Feature, Schema, kind_of
 from bayesbandit.tracing import Source
 from bayesbandit.tracing.captured import with_own_arrays
 
@@ -85,6 +85,6 @@ def _schema_of(drawn: Any, arms: int, wanted: Wanted) -> Schema:
             raise TypeError(
                 f"context must give {name!r} as one integer code, from 0 to {len(levels) - 1}."
             )
-        number = Feature(name, "real" if value.dtype.kind == "f" else "integer", (), shape)
+        number = Feature(name, kind_of(value.dtype), (), shape)
         found.append(Feature(name, "codes", levels) if levels else number)
     return Schema.of(found, any(by_arm.values()))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Hashable
 from typing import Any
 
-from bayesbandit.core import Policy, Space
+from bayesbandit.core import Belief, Policy, Space
 from bayesbandit.data import checks, labelling
 from bayesbandit.data.labelling import Labels
 from bayesbandit.experiment import inputs
@@ -18,7 +18,9 @@ from bayesbandit.storage.ledger import Call, Entry
 def deployable(policy: Any, space: Space) -> Policy:
     """The policy, with a floor under its probabilities unless it has one of its own."""
     if not isinstance(policy, Policy):
-        hint = "Thompson(model)" if isinstance(policy, Model) else "UCB() or Thompson(model)"
+        hint = (
+            "Thompson(model)" if isinstance(policy, Model | Belief) else "UCB() or Thompson(model)"
+        )
         raise TypeError(
             f"policy must be a policy such as {hint}, but it is {checks.brief(policy)}."
         )

@@ -2,12 +2,13 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayesbandit.data import checks, logs, tables
+from bayesbandit.data import checks, labelling, logs, tables
 from bayesbandit.data.labelling import Labels
 from bayesbandit.data.logs import AnalysisWarning
 from bayesbandit.experiment import inputs
@@ -30,6 +31,10 @@ def history(
         columns = [c for v in given.values() for c in (v.values() if isinstance(v, dict) else [v])]
         arms = [arms] * max((len(c) for c in columns if not tables.is_scalar(c)), default=1)
     arm = tables.arm_indices(arms, ledger.setup.labels, positions=False)
+    if "rewards" not in given:
+        listed = tuple(ledger.setup.labels[position] for position in arm)
+        by_arm = {name: values for name, values in given.items() if isinstance(values, Mapping)}
+        given = given | {name: labelling.aligned(name, v, listed) for name, v in by_arm.items()}
     for name, values in (given | {"x": x}).items():
         tables.check_keys("arm", arms, name, values, ledger.positions)
     x, features = inputs.pulled_features(x, arm.size, ledger, recorder.learner.wanted)

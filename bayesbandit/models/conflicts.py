@@ -14,12 +14,12 @@ from bayesbandit.data import checks
 from bayesbandit.inference import FitWarning
 from bayesbandit.tracing import ModelError
 
-# The prior's tail beyond one arm, times the number of arms. Many rewards outweigh a mild conflict.
-_FAR, _FAR_FOR_MANY, _MANY = 5e-5, 1e-9, 100
-_FAR_FOR_ALL = 5e-3  # a heavy tail beyond every arm
+# The prior's tail beyond any one arm, times the number of arms; beyond most arms, while they have
+# few rewards to outweigh it; and a heavy tail beyond every arm.
+_FAR_FOR_ONE, _FAR_FOR_MOST, _FAR_FOR_ALL, _FEW = 1e-9, 5e-5, 5e-3, 100
 _CERTAIN = 1e-6
 _NOISIER, _FINER = 2, 100  # times the noise that was assumed
-_FEWEST_FINE_ROWS = 30
+_FEWEST_FINE_ROWS, _FEWEST_FOR_NOISE = 30, 5
 _MOST_GROUPS, _MOST_CELLS = 32, 2**20
 
 
@@ -123,7 +123,7 @@ class ArmTotals(NamedTuple):
     def noise(self) -> float:
         """The pooled sd; or the rewards' size, while that is unknown."""
         pooled = np.sqrt(self.squares.sum() / max(self.freedom.sum(), 1))
-        return float(pooled or self.between or abs(self.centre) or 1)
+        return float(pooled or max(self.between, abs(self.centre)) or 1)
 
     def is_finer_than(self, noise: Any) -> bool:
         """Whether the rewards vary, but by so little that they would teach nearly nothing."""
@@ -135,6 +135,12 @@ class ArmTotals(NamedTuple):
     def describe(self, tails: np.ndarray) -> str:
         furthest = self.mean[tails.argmin()]
         return f"an arm's average is {furthest:.3g}, which the prior all but rules out"
+
+    @property
+    def caveat(self) -> str:
+        if self.squares.sum() > 0 and self.freedom.sum() >= _FEWEST_FOR_NOISE:
+            return ""
+        return " (they do not yet show their noise, so check the guess at it below)"
 
 
 def is_noisier(squares: Any, freedom: Any) -> bool:
@@ -157,7 +163,7 @@ def normal_normal(sample: Sample, mean: Any, sd: Any, noise: Any) -> Misfit | No
     errors = np.maximum(noise**2, arms.squares / np.maximum(arms.freedom, 1)) / arms.size
     tails = special.ndtr(-np.abs(arms.mean - mean) / np.sqrt(sd**2 + errors))
     is_noise_wrong = is_noisier(arms.squares / noise**2, arms.freedom) or arms.is_finer_than(noise)
-    location = arms.describe(tails) if _is_far(tails, arms.size) else None
+    location = arms.describe(tails) + arms.caveat if _is_far(tails, arms.size) else None
     return _finding(location, {"mean", "sd"}, is_noise_wrong and arms.noise, {"noise"}, better)
 
 
@@ -180,7 +186,9 @@ def normal_inverse_gamma(
     is_noise_wrong = _is_far(noise_tails, arms.size, is_heavy=True) or arms.is_finer_than(
         least_noise
     )
-    location = arms.describe(tails) if _is_far(tails, arms.size, is_heavy=True) else None
+    location = (
+        arms.describe(tails) + arms.caveat if _is_far(tails, arms.size, is_heavy=True) else None
+    )
     # Both tails widen with beta, and kappa alone is seldom the cause.
     return _finding(location, {"mean", "beta"}, is_noise_wrong and arms.noise, {"beta"}, better)
 
@@ -240,6 +248,7 @@ class _Regressed(NamedTuple):
 
     parts: np.ndarray
     gains: np.ndarray
+    sizes: np.ndarray
     squares: float
     freedom: float
 
@@ -249,7 +258,7 @@ class _Regressed(NamedTuple):
         group = sample.arm if sd.ndim == 2 else np.zeros_like(sample.arm)
         sd = np.atleast_2d(sd) if intercept_sd is None else np.c_[np.atleast_2d(sd), intercept_sd]
         sizes, most = np.bincount(group), max(_MOST_CELLS // sd.size, 4 * sd.shape[1])
-        parts, gains, squares, freedom = [], [], 0.0, 0.0
+        parts, gains, counted, squares, freedom = [], [], [], 0.0, 0.0
         for chosen in np.argsort(-sizes)[: min(_MOST_GROUPS, np.count_nonzero(sizes))]:
             rows = np.flatnonzero(group == chosen)[:: -(-sizes[chosen] // most)]
             x, root = sample.x[rows].reshape(rows.size, -1), np.sqrt(count[rows])
@@ -259,32 +268,34 @@ class _Regressed(NamedTuple):
             directions, reward = directions[:, is_real], root * sample.reward[rows]
             parts.append(reward @ directions)
             gains.append(gain[is_real])
+            counted.append(np.full(is_real.sum(), count[rows].sum()))
             squares += ((reward - directions @ parts[-1]) ** 2).sum()
             freedom += rows.size - is_real.sum()
             within = np.broadcast_to(sample.variance, count.shape)[rows] * (count[rows] - 1)
             squares += np.nansum(within)
             freedom += np.isfinite(within) @ (count[rows] - 1)
-        return cls(np.concatenate(parts), np.concatenate(gains), squares, freedom)
+        return cls(
+            np.concatenate(parts), np.concatenate(gains), np.concatenate(counted), squares, freedom
+        )
 
     def reason(self, noise: float) -> str | None:
         tails = special.ndtr(-np.abs(self.parts) / np.hypot(self.gains, noise))
-        is_far = _is_far(tails, self.gains**2 / noise**2)
+        is_far = _is_far(tails, self.sizes)
         return "they need weights that the prior all but rules out" if is_far else None
 
     def better_sd(self, noise: float, sd: np.ndarray) -> float:
-        """About the largest weight that the rewards clearly need."""
+        """The largest weight that the rewards clearly need, or one whose prior is worth one row."""
         needed = (np.abs(self.parts) - 4 * noise) / self.gains
-        return rounded(sd.max() * (needed.max(initial=0) or 1))
+        worth_a_row = np.median(noise * np.sqrt(self.sizes) / self.gains) if self.gains.size else 1
+        return rounded(sd.max() * needed.max(initial=worth_a_row))
 
 
 def _is_far(tails: np.ndarray, sizes: np.ndarray, is_heavy: bool = False) -> bool:
-    """Whether one arm is far out in the prior's tails, given its number of rewards. A heavy tail
-    is never thin enough for that, so there it is enough that all of several arms are.
-    """
+    """Whether arms with this many rewards lie far out in the prior's `tails`."""
+    is_one_far = (tails * tails.size < _FAR_FOR_ONE).any()
+    are_most_far = 2 * np.count_nonzero((tails < _FAR_FOR_MOST) & (sizes < _FEW)) > tails.size
     are_all_far = is_heavy and tails.size > 1 and (tails < _FAR_FOR_ALL).all()
-    return bool(
-        are_all_far or (tails * tails.size < np.where(sizes < _MANY, _FAR, _FAR_FOR_MANY)).any()
-    )
+    return bool(is_one_far or are_most_far or are_all_far)
 
 
 def _finding(

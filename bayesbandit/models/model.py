@@ -252,10 +252,10 @@ class Model(Simulable):
         if settings or traced.keys() & source.settings.keys() or named != source.features:
             kept = {k: v for k, v in source.settings.items() if k not in traced}
             self._source = dataclasses.replace(source, settings=kept | settings, features=named)
-        for name in source.levels.keys() - set(named):
+        if unused := [name for name in source.levels if name not in named]:
             raise ValueError(
-                f"levels names {name!r}, which {source.name} does not take as a feature. Give it "
-                "an argument of that name, with no default."
+                f"levels names {unused[0]!r}, which {source.name} does not take as a feature. Give "
+                "it an argument of that name, with no default."
             )
         check_signature(self._source, self.params)
         self._bindings: dict[tuple[Labels, Schema | None], Binding] = {}
@@ -293,7 +293,7 @@ class Model(Simulable):
                 error.add_note(
                     f"This came from running {self._source.name}. It gets JAX arrays, and "
                     "distributions need arrays too: convert lists and pandas columns by "
-                    "jnp.asarray."
+                    "jnp.asarray, and give values by arm as a pandas Series and not a dict."
                 )
                 raise
         return self._bindings[key]

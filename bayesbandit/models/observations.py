@@ -130,11 +130,15 @@ def check_indices(
         bad = np.asarray(_strays(program, *_padded((arm.astype("int32"), x))))[: len(x)]
     if bad.any():
         row = bad.argmax()
+        levels = "".join(
+            f", and {f.name!r} has the levels {checks.brief(list(f.levels))}"
+            for f in program.schema.categories
+        )
         shown = pd.DataFrame(program.schema.table(x[row : row + 1])).to_dict("records")[0]
         raise ValueError(
             f"{name} indexes past the end of an array in row {rows[row]}, whose features are "
             f"{checks.brief(shown)} ({bad.sum():,} such in all). "
-            "Indices count from 0. Give the array more entries, or correct the rows."
+            f"Indices count from 0{levels}. Give the array more entries, or correct the rows."
         )
 
 

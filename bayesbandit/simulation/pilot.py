@@ -54,15 +54,17 @@ def check_scales(
     assert problem.horizon is not None
     # With few pulls of each arm, a mild conflict counts. It is at first that a policy locks on.
     fitting = min(_CELLS // (problem.arms * math.prod(problem.x_shape or ())), 64 * problem.arms)
-    rounds = np.linspace(0, problem.horizon - 1, np.clip(fitting, _FEWEST_ROUNDS, _MOST_ROUNDS))
+    count = int(np.clip(fitting, _FEWEST_ROUNDS, _MOST_ROUNDS))
+    # Each instance stays at one time, so that drift is not taken for noise.
+    rounds = np.linspace(0, problem.horizon - 1, _INSTANCES).astype("int32")
     instances = np.linspace(0, replicates - 1, _INSTANCES).astype("int32")
     with lanes.settings():
         space = problem.space.as_arrays()
         words = np.random.default_rng(0).integers(
-            2**32, size=(_INSTANCES, rounds.size, 4, 2), dtype="uint32"
+            2**32, size=(_INSTANCES, count, 4, 2), dtype="uint32"
         )
         pull = lanes.jit(_pull, brief=True)
-        pulls = jax.device_get(pull(world, space, instances, rounds.astype("int32"), words))
+        pulls = jax.device_get(pull(world, space, instances, rounds, words))
     samples = [_sample(pulls, instance) for instance in range(_INSTANCES)]
     for policy in doubtful:
         found: list[Conflict] = []
@@ -96,22 +98,22 @@ def _sample(pulls: Rows, instance: int) -> Sample:
 
 
 def _pull(world: Environment, space: Space, instances: Array, rounds: Array, words: Array) -> Rows:
-    """Rows `[instances, rounds, slots]` of arms in turn, or of random actions.
+    """Rows `[instances, pulls, slots]` of arms in turn, or of random actions.
 
-    The keys' `words` are `[instances, rounds, 4, 2]`. Making them here would double the compiling.
+    The keys' `words` are `[instances, pulls, 4, 2]`. Making them here would double the compiling.
     """
 
-    def pull(instance: Environment, number: Array, round: Array, words: Array) -> Rows:
+    def pull(instance: Environment, round: Array, number: Array, words: Array) -> Rows:
         _, x_key, arm_key, reward_key = threefry.wrap(words)
         context = Context(round, instance.features(x_key, round))
         arm = (number % space.arms)[None] if space.is_single else space.random(arm_key)
         rows = instance.step(reward_key, context, Decision(arm, even_probs(space)))[1]
         return Rows(rows.arm, rows.reward, rows.valid, rows.x)
 
-    def of_instance(replicate: Array, words: Array) -> Rows:
+    def of_instance(replicate: Array, round: Array, words: Array) -> Rows:
         instance = world.without_delay().reset(threefry.wrap(words[0, 0]), replicate)
-        stride = max(1, space.arms // rounds.size)
-        numbers = stride * jnp.arange(rounds.size, dtype="int32")
-        return jax.vmap(partial(pull, instance))(numbers, rounds, words)
+        stride = max(1, space.arms // len(words))
+        numbers = stride * jnp.arange(len(words), dtype="int32")
+        return jax.vmap(partial(pull, instance, round))(numbers, words)
 
-    return jax.vmap(of_instance)(instances, words)
+    return jax.vmap(of_instance)(instances, rounds, words)

@@ -12,6 +12,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from bayesbandit.backend import lanes
+from bayesbandit.backend.lanes import graph
 from bayesbandit.core import Support
 from bayesbandit.data import checks
 from bayesbandit.data.schema import Schema
@@ -153,7 +154,7 @@ def _inspect(source: Source, shapes: tuple[Any, ...], arms: int, schema: Schema 
 
 
 def _with_indices(program: Program) -> Program:
-    """The program, with integers for the real features that it cannot be traced without."""
+    """The program, with integers for any other features that it cannot be traced without."""
 
     def traces(indices: list[str]) -> bool:
         try:
@@ -162,18 +163,46 @@ def _with_indices(program: Program) -> Program:
             if program.schema is None or "integer" not in str(error):
                 raise
             return False
+        except jax.errors.NonConcreteBooleanIndexError:
+            if program.schema is None:
+                raise
+            return False
         return True
 
     if traces([]):
         return program
     assert program.schema is not None
-    real = [feature.name for feature in program.schema.features if feature.kind == "real"]
+    real = [feature.name for feature in program.schema.features if feature.number_type is not int]
     needed = [name for name in program.source.features if name in real]
     needed += ["x"] if program.source.takes("x") else []
     for name in list(needed):
         if traces(fewer := [other for other in needed if other != name]):
             needed = fewer
-    return program.replace(indices=tuple(needed))
+    program = program.replace(indices=tuple(needed))
+    _check_flags(program)
+    return program
+
+
+def _check_flags(program: Program) -> None:
+    """A flag that serves as an index is an integer, of which `~` is not the opposite."""
+    assert program.schema is not None
+    flags = [
+        f.name for f in program.schema.features if f.kind == "flag" and f.name in program.indices
+    ]
+    if not flags:
+        return
+
+    def densities(program: Program, arm: Array, x: Array) -> list[Array]:
+        return [log_density(site) for site in _samples(program.run(plausible, arm, x)).values()]
+
+    for equation, _, outputs in graph.flatten(
+        jax.make_jaxpr(densities)(program, *program.blank_rows(1))
+    ).operations:
+        if equation.primitive.name == "not" and outputs[0].aval.dtype != bool:
+            raise ModelError(
+                f"{program.source.name} both indexes by {flags[0]!r} and applies ~ to an integer. "
+                f"Index by {flags[0]}.astype(int)."
+            )
 
 
 def _stray_by_features(program: Program) -> Array | None:

@@ -132,8 +132,8 @@ class Program(Component):
         arguments = {}
         for feature, columns in schema.split(x):
             if (name := feature.name) in self.source.features:
-                is_whole = feature.kind != "real" or name in self.indices
-                arguments[name] = feature.value(columns).astype(int if is_whole else float)
+                kind = int if name in self.indices else feature.number_type
+                arguments[name] = feature.value(columns).astype(kind)
                 if (own := self.source.levels.get(name, feature.levels)) != feature.levels:
                     arguments[name] = _looked_up([*map(own.index, feature.levels)], arguments[name])
         if self.source.takes("x"):

@@ -1,5 +1,6 @@
 """Which of a function's arguments are features, and whether a table can supply them."""
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -40,6 +41,18 @@ def check_signature(source: Source, params: Mapping[str, Any]) -> None:
         ) from None
 
 
+def _text_compared_with(function: Callable[..., Any], name: str) -> str | None:
+    """The text in a line such as `region == "west"`, which JAX takes to be False in silence."""
+    steps = list(dis.get_instructions(function)) if hasattr(function, "__code__") else []
+    for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        for variable, constant in ((first, second), (second, first)):
+            loaded = variable.argval if isinstance(variable.argval, tuple) else (variable.argval,)
+            is_text = constant.opname == "LOAD_CONST" and isinstance(constant.argval, str)
+            if third.opname == "COMPARE_OP" and is_text and loaded[-1:] == (name,):
+                return constant.argval
+    return None
+
+
 def check_features(source: Source, schema: Schema) -> None:
     features = {feature.name: feature for feature in schema.features}
     for name in (name for name in source.features if name not in features):
@@ -55,6 +68,13 @@ def check_features(source: Source, schema: Schema) -> None:
                 f"The levels of {name!r} in {source.name} are {checks.brief(list(own))}, but the "
                 f"features' are {checks.brief(list(theirs))}. List all of them in levels=, in this "
                 "model and in that of any environment."
+            )
+    for name in (name for name in source.features if features[name].levels):
+        if (label := _text_compared_with(source.function, name)) is not None:
+            raise ModelError(
+                f"{source.name} compares {name!r} with {label!r}, but it gets codes, so that is "
+                f"never true. With levels={{{name!r}: labels}}, compare it with "
+                f"labels.index({label!r})."
             )
     if source.encodes or not source.takes("x"):
         return

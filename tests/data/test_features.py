@@ -268,3 +268,31 @@ def test_a_number_of_trials_may_come_as_a_float():
     )
     log = bb.simulate(bb.Uniform(), world, rounds=20, replicates=1, seed=0, log=True).log()
     assert log.reward.equals(log.x0)
+
+
+def with_mean(mean):
+    def model(arm, vip, region, reward=None):
+        gain = sample("gain", dist.Normal(0, 100).expand([2]))
+        sample("reward", dist.Normal(mean(gain, arm, vip), 1), obs=reward)
+
+    x = {"vip": [False, False, True, True] * 9, "region": ["north", "west"] * 18}
+    return bb.Model(model, 2).fit([0, 1] * 18, [1, 2, 0, 0] * 9, x)
+
+
+def test_a_flag_is_a_boolean_unless_it_is_an_index():
+    at = {"vip": False, "region": "west"}
+    opposite = with_mean(lambda gain, arm, vip: gain[arm] * ~vip)
+    np.testing.assert_allclose(opposite.summary(at)["mean"], [1, 2], rtol=1e-4)
+    index = with_mean(lambda gain, arm, vip: gain[vip])
+    np.testing.assert_allclose(index.summary(at)["mean"], 1.5, rtol=1e-4)
+    with pytest.raises(bb.ModelError, match=r"vip.astype\(int\)"):
+        with_mean(lambda gain, arm, vip: gain[vip] * ~vip)
+
+
+def test_codes_are_not_compared_with_text():
+    def model(arm, region, reward=None):
+        gain = sample("gain", dist.Normal().expand([2]))
+        sample("reward", dist.Normal(gain[arm] * (region == "west"), 1), obs=reward)
+
+    with pytest.raises(bb.ModelError, match=r"labels.index\('west'\)"):
+        bb.Model(model, 2).fit(TABLE.arm, TABLE.reward, TABLE)

@@ -142,3 +142,25 @@ def test_rewards_from_the_prior_are_no_conflict(seed, arms, rows):
     assert not conflicts.linear_gaussian(linear, np.ones((arms, 3)), 1.0, one)
     unknown = Sample(arm, noise * rng.normal(mean[arm]))
     assert not conflicts.normal_inverse_gamma(unknown, 0 * one, one, one, one)
+
+
+def test_the_call_that_is_shown_claims_no_more_than_the_rewards_do():
+    live = bb.Experiment(bb.Thompson(M.NormalNormal()), 2, seed=0)
+    live.update([0, 1], count=1000, mean=[500, 501])
+    with pytest.raises(bb.ModelError, match=r"check the guess.*noise=500"):
+        live.summary()
+    side = ARM % 2
+    reward = REVENUE - MEANS[ARM] + 50 * X[:, 0] * side
+    with pytest.raises(bb.ModelError) as refusal:
+        M.LinearGaussian(arms=2).fit(side, reward, X)
+    slope = suggested(refusal.value).fit(side, reward, X).samples["weights"][:, 1].mean()
+    assert slope == pytest.approx(np.polyfit(X[side == 1, 0], reward[side == 1], 1)[0], rel=0.05)
+
+
+def test_drift_is_not_noise_and_a_few_arms_may_be_large():
+    jump = bb.envs.Drifting(bb.envs.Gaussian([0, 1]), to={100: [6, 5]})
+    for policy, world in [
+        (bb.UCB(), jump),
+        (bb.Thompson(M.NormalNormal()), bb.envs.Gaussian([1, 2, 3, 4, 5])),
+    ]:
+        assert bb.simulate(policy, world, rounds=200, replicates=2, seed=0).pulls.sum() == 400
