@@ -18,7 +18,7 @@ from bayesbandit.designs.verdict import Question
 
 CONSTANT_RATES = "assumes constant rates"
 # Separate intervals need about four times the visitors, so they win below this much overlap.
-_LEAST_OVERLAP_IF_DETERMINISTIC = 0.25
+LEAST_USEFUL_OVERLAP = 0.25
 
 
 class StopRule(Component):
@@ -163,7 +163,7 @@ class StopRule(Component):
         if self.constant_rates:
             least_overlap = np.inf
         elif basis is Basis.BATCHES:
-            least_overlap = _LEAST_OVERLAP_IF_DETERMINISTIC if is_deterministic else 0.0
+            least_overlap = LEAST_USEFUL_OVERLAP if is_deterministic else 0.0
         miss, active = 1 - self.level, np.ones(len(labels), bool) if active is None else active
         depths = verdict.depths(joined, miss, active)
         return Question(self.margin, miss, np.int32(control), depths, active, least_overlap)

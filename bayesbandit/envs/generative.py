@@ -1,6 +1,7 @@
 """A NumPyro model as the world."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -138,7 +139,7 @@ def _instance(program: Program, truth: Latents, key: Array, replicate: Array) ->
     return program.sample_prior(key, given)
 
 
-@lanes.jit
+@partial(lanes.jit, effort="none")
 def _misdrawn(program: Program, truth: Latents, contexts: Contexts | None) -> Array:
     latent_key, x_key, reward_key = random.split(threefry.seed_key(0), 3)
     x = None if contexts is None else contexts.draw(x_key, jnp.int32(0))
@@ -147,7 +148,7 @@ def _misdrawn(program: Program, truth: Latents, contexts: Contexts | None) -> Ar
     )
 
 
-@lanes.jit
+@partial(lanes.jit, effort="some")
 def _extremes(program: Program, truth: Latents, contexts: Contexts | None) -> tuple[Array, Array]:
     """The largest signal-to-noise ratio and the largest feature, over some instances."""
 

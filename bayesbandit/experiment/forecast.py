@@ -10,6 +10,7 @@ from bayesbandit.data import checks
 from bayesbandit.designs import verdict
 from bayesbandit.designs.cells import Basis
 from bayesbandit.designs.evidence import Evidence
+from bayesbandit.designs.stopping import LEAST_USEFUL_OVERLAP
 from bayesbandit.designs.verdict import Question
 from bayesbandit.experiment.reading import ReadRows, Survey
 from bayesbandit.experiment.recorder import Learner
@@ -17,7 +18,6 @@ from bayesbandit.storage.ledger import Ledger
 
 _STARVED = 3  # times the visitors that an even split would need
 _TIED = 100  # times the visitors so far
-_SELDOM = 0.25
 
 
 class _Facts(NamedTuple):
@@ -101,7 +101,7 @@ def _obstacle(
             f"The rewards of {arms} have not yet varied enough to show how large they can be. If "
             "you know that, give the rule bounds= or scale=."
         )
-    is_apart = facts.togetherness < _SELDOM or listed(~np.asarray(facts.has_met))
+    is_apart = facts.togetherness < LEAST_USEFUL_OVERLAP or listed(~np.asarray(facts.has_met))
     if progress.evidence.basis is Basis.BATCHES and is_apart and not assumes_constant:
         return (
             "Arms are compared only in batches that hold both, and some seldom shared one. Give "

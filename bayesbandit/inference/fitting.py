@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -184,7 +185,7 @@ def _checked(fitted: Fitted) -> Fitted:
     return fitted
 
 
-@lanes.jit
+@partial(lanes.jit, effort="some")
 def _reset(fitted: Fitted, key: jax.Array) -> Fitted:
     return fitted.reset(threefry.wrap(key))
 
@@ -194,6 +195,6 @@ def _update(fitted: Fitted, key: jax.Array, rows: Rows) -> Fitted:
     return fitted.update(threefry.wrap(key), rows)
 
 
-@lanes.jit
+@partial(lanes.jit, effort="some")
 def _rival_mode(belief: Particles, key: jax.Array) -> modes.Rival:
     return modes.rival_mode(threefry.wrap(key), belief.target, belief.cloud)

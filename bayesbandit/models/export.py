@@ -1,6 +1,7 @@
 """Exporter of a model's latents as ArviZ data, for ArviZ 0.x and 1.x."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import jax
@@ -126,7 +127,7 @@ def _coordinate(labels: Labels) -> np.ndarray:
     return np.array([*map(str, labels)], object) if values.dtype == object else values
 
 
-@lanes.jit
+@partial(lanes.jit, effort="some")
 def _derived(program: Program, latents: Latents) -> dict[str, jax.Array]:
     return jax.lax.map(lambda draw: axes.parameters(program, draw), latents, batch_size=256)
 

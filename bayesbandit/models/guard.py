@@ -32,7 +32,7 @@ def confirms_proof(binding: Binding, belief: Belief, rows: Rows, key: np.ndarray
         for first in range(0, len(rows.arm), size):
             piece = jax.tree.map(operator.itemgetter(slice(first, first + size)), rows)
             arguments = belief, binding.program, binding.proof.places, fitting.padded(piece, size)
-            if not lanes.jit(_agrees, static=(2,))(*arguments, key):
+            if not lanes.jit(_agrees, effort="some", static=(2,))(*arguments, key):
                 return False
     return True
 

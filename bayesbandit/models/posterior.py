@@ -99,7 +99,8 @@ class Posterior:
         """Equally weighted draws of each latent site, with the draws first."""
         places = self._binding.layout.places
         with lanes.settings():
-            draws = lanes.jit(draw_latents, static=(2,))(self._settled, self._key(1), places)[0]
+            draw = lanes.jit(draw_latents, effort="some", static=(2,))
+            draws = draw(self._settled, self._key(1), places)[0]
         return {name: np.moveaxis(np.asarray(values), -1, 0) for name, values in draws.items()}
 
     @property

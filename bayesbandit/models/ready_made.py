@@ -57,10 +57,10 @@ class ReadyMade(Model):
 
     def with_arms(self, labels: Labels, priors: Sequence[Mapping[str, Any]]) -> Self:
         by_arm = [name for name in self.params if self._entry_shape(name) is not None]
-        for name in {name for prior in priors for name in prior}.difference(by_arm):
+        if unknown := [name for prior in priors for name in prior if name not in by_arm]:
             raise ValueError(
-                f"prior names {name!r}, which an arm of {type(self).__name__} does not have. "
-                f"{checks.suggestion(name, by_arm)}"
+                f"prior names {unknown[0]!r}, which an arm of {type(self).__name__} does not have. "
+                f"{checks.suggestion(unknown[0], by_arm)}"
             )
         arguments, old = dict(self._arguments()), labels[: len(labels) - len(priors)]
         for name in by_arm:

@@ -50,9 +50,10 @@ def summarise(
         if isinstance(x, Population):
             rows, averaged = _thinned(x, len(labels), rough), lanes.jit(_averaged, static=(2, 3))
             arguments = belief, key, len(labels), layout.places, layout.program, rows
-            found = lanes.jit(_of_draws)(averaged(*arguments), available, tail)
+            found = lanes.jit(_of_draws, effort="some")(averaged(*arguments), available, tail)
         else:
-            found = lanes.jit(_of_belief, static=(5,))(belief, key, x, available, tail, count)
+            of_belief = lanes.jit(_of_belief, effort="some", static=(5,))
+            found = of_belief(belief, key, x, available, tail, count)
     columns, joint = jax.device_get(found)
     names = ["mean", "sd", "lower", "upper", "prob_best", "expected_loss"]
     table = pd.DataFrame(dict(zip(names, columns, strict=True)), tables.arm_index(labels))

@@ -63,7 +63,7 @@ def check_scales(
         words = np.random.default_rng(0).integers(
             2**32, size=(_INSTANCES, count, 4, 2), dtype="uint32"
         )
-        pull = lanes.jit(_pull, brief=True)
+        pull = lanes.jit(_pull, effort="none")
         pulls = jax.device_get(pull(world, space, instances, rounds, words))
     samples = [_sample(pulls, instance) for instance in range(_INSTANCES)]
     for policy in doubtful:

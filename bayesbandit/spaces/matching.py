@@ -186,9 +186,10 @@ class Pairs(Pairing):
             )
         pairs = list(itertools.combinations(names, 2)) if edges is None else edge_list(edges)
         number = {name: index for index, name in enumerate(names)}
-        for item in {item for pair in pairs for item in pair}.difference(number):
+        if unknown := [item for pair in pairs for item in pair if item not in number]:
             raise ValueError(
-                f"edges has {item!r}, which is not an item. {checks.suggestion(item, names)}"
+                f"edges has {unknown[0]!r}, which is not an item. "
+                f"{checks.suggestion(unknown[0], names)}"
             )
         ends = [(min(number[a], number[b]), max(number[a], number[b])) for a, b in pairs]
         if len(set(ends)) < len(ends) or any(low == high for low, high in ends):

@@ -1,5 +1,7 @@
 """Which of a model's sites are worth reporting, and what their axes run over."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,7 +79,7 @@ def _first_and_last(program: Program, dimension: str) -> tuple[Array, Array | No
     return arm, jnp.asarray(x)
 
 
-@lanes.jit
+@partial(lanes.jit, effort="none")
 def _followed(program: Program, latents: Latents) -> dict[str, list[dict[str, Array]]]:
     """An axis runs over a dimension if neither of its ends moves the row at the other end."""
     sizes = {"arm": program.arms} | {

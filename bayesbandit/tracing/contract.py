@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -329,7 +329,7 @@ def _check_mean(program: Program) -> None:
     )
 
 
-@lanes.jit
+@partial(lanes.jit, effort="none")
 def _probe(program: Program) -> Any:
     """Evaluate rows of every arm at arbitrary latents, together and one at a time."""
     rows = program.arms + _MORE

@@ -55,11 +55,11 @@ def _text_compared_with(function: Callable[..., Any], name: str) -> str | None:
 
 def check_features(source: Source, schema: Schema) -> None:
     features = {feature.name: feature for feature in schema.features}
-    for name in (name for name in source.features if name not in features):
+    if missing := [name for name in source.features if name not in features]:
         given = f"the features are {list(features)}" if features else "the features have no names"
         raise ModelError(
-            f"{source.name} takes the feature {name!r}, but {given}. Give a table with that "
-            "column, or if it is a setting, put it in params=."
+            f"{source.name} takes the feature {missing[0]!r}, but {given}. Give a table with "
+            "that column, or if it is a setting, put it in params=."
         )
     for name, own in source.levels.items():
         theirs = features[name].levels if name in features else ()

@@ -100,7 +100,7 @@ def test_the_loop_lowers_for_cuda(policy, world, batch, as_if_on_a_gpu, monkeypa
         given = run.policy, study.environment, study.space, np.zeros(2, np.uint32), zero
         leaves, structure = jax.tree.flatten((*given, np.zeros(plan.stops, np.int32)))
         flat = compiling._compiled(
-            lambda *x: whole(*structure.unflatten(x)), False, False, (), False
+            lambda *x: whole(*structure.unflatten(x)), False, "full", (), False
         )
         with jax.enable_x64(plan.float64):
             raise Lowered(plan, jax.export.export(flat, platforms=["cuda"])(*leaves).mlir_module())

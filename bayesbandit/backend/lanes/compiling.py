@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, lru_cache, wraps
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -14,13 +14,19 @@ from bayesbandit.backend import plain
 TRACING = threading.RLock()
 """Held while users' code is traced: NumPyro has one stack of handlers for all threads."""
 
+Effort = Literal["full", "some", "none"]
+
 _ALWAYS_OFF = ("cpu-parallel-task-assigner",)  # our own threads fill the cores
 # Some XLA versions drop optimisation barriers before fusing. Keeping them rules out the pass that
 # compiles a tiny loop as one function, which is the better choice when arrays are tiny.
 _OFF_UNLESS_TINY = ("cse_barrier_expander", "small-while-loop-hoisting")
 # In JAX 0.10.2, YNNPACK's fusions get some large broadcast reductions wrong.
 _FOR_RIGHT_ANSWERS: dict[str, str | int] = {"xla_cpu_experimental_ynn_fusion_type": ""}
-_FOR_QUICK_COMPILING = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_FOR_LESS_COMPILING: dict[Effort, dict[str, str | int]] = {
+    "full": {},
+    "some": {"xla_cpu_use_fusion_emitters": False},
+    "none": {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0},
+}
 # Our code broadcasts and promotes freely, and masks the NaN and infinities that it makes.
 _OUR_SETTINGS = (
     (jax.numpy_rank_promotion, "allow"),
@@ -49,16 +55,17 @@ def jit(
     function: Callable[..., Any],
     *,
     tiny: bool = False,
-    brief: bool = False,
+    effort: Effort = "full",
     static: tuple[int, ...] = (),
 ) -> Any:
     """Compile `function`, whose arguments at the positions `static` are not traced.
 
-    Use it for every outermost call. It starts no backend until then. A `brief` function has so
-    little to do that optimising it would take longer than running it.
+    Use it for every outermost call. It starts no backend until then. The `effort` spent on
+    optimising should be "some" where compiling takes longer than all the runs together, and "none"
+    where a run is over at once.
     """
     return wraps(function)(
-        lambda *values: _compiled(function, tiny, brief, static, on_cpu())(*values)
+        lambda *values: _compiled(function, tiny, effort, static, on_cpu())(*values)
     )
 
 
@@ -89,17 +96,15 @@ def on_cpu() -> bool:
 
 @lru_cache(maxsize=256)
 def _compiled(
-    function: Callable[..., Any], tiny: bool, brief: bool, static: tuple[int, ...], cpu: bool
+    function: Callable[..., Any], tiny: bool, effort: Effort, static: tuple[int, ...], cpu: bool
 ) -> Any:
     @wraps(function)
     def locked(*arguments: Any) -> Any:
         with TRACING, jax.default_matmul_precision("highest"):
             return function(*arguments)
 
-    options = dict(_FOR_RIGHT_ANSWERS)
-    if brief:
-        options |= _FOR_QUICK_COMPILING
-    elif not plain.is_on():
+    options = _FOR_RIGHT_ANSWERS | _FOR_LESS_COMPILING[effort]
+    if effort != "none" and not plain.is_on():
         passes = _ALWAYS_OFF if tiny else _ALWAYS_OFF + _OFF_UNLESS_TINY
         options |= {"xla_disable_hlo_passes": ",".join(passes), "xla_cpu_prefer_vector_width": 512}
     accepted = {name: value for name, value in options.items() if cpu and _is_accepted(name, value)}
