@@ -16,6 +16,7 @@ from bayesbandit.storage.checkpoints import Checkpoint
 from tests.running import BETA, beta, named
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "setting", [(jax.numpy_rank_promotion, "raise"), (jax.debug_nans, True)], ids=["ranks", "NaN"]
 )

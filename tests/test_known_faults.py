@@ -86,6 +86,7 @@ def test_arms_are_ranked_by_mean_reward(model):
     assert live.probabilities()[10] > 0.99
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_number_that_is_not_finite_changes_nothing(bad):
     live = bb.Experiment(bb.Thompson(M.LinearGaussian()), 2, seed=0)
@@ -122,6 +123,7 @@ def test_forgetting_runs_on_the_round_clock(arms, calls):
     assert live.summary()["mean"][0] == pytest.approx((1 + 0.9**10) / (2 + 0.9**10))
 
 
+@pytest.mark.extended
 def test_collinear_features_keep_the_covariance_definite():
     x, setting = np.array([10000.0, 10001.0]), problem(1, bb.Support(), x_shape=(2,))
     belief = M.LinearGaussian().belief(setting)
@@ -164,6 +166,7 @@ def test_the_seed_reaches_everything():
     assert run(1, 10) == run(1, 11) != run(2, 12)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["conjugate", pytest.param("SMC", marks=pytest.mark.slow)])
 def test_reloading_keeps_every_setting_and_needs_no_pickle(name, tmp_path):
     """The storage tests do this in a new process, and open the first format."""
@@ -192,6 +195,7 @@ def test_replay_agrees_with_running_the_policy():
     assert np.mean(values) == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.extended
 def test_refits_compile_once_and_memory_is_flat(compilations):
     live = play(bb.Experiment(bb.Thompson(bb.Model(clicks, ARMS)), seed=0), 20, 1)
     before = psutil.Process().memory_info().rss

@@ -57,6 +57,7 @@ def test_decimals_and_arrow_text():
     assert problems[0].x_names == problems[1].x_names
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("vague", [0.01, 0.001])
 def test_a_textbook_vague_prior(vague):
     model = bb.models.NormalInverseGamma(alpha=vague, beta=vague)
@@ -119,6 +120,7 @@ def test_a_search_notices_that_its_options_changed(make, tmp_path):
             opened(*rates)
 
 
+@pytest.mark.extended
 def test_labels_that_look_like_positions_are_labels():
     arms, by_arm = [2, 0, 1], pd.Series([10.0, 20, 30])
     prior = bb.models.BetaBernoulli(by_arm, 10)
@@ -186,6 +188,7 @@ def vector(arm, reward=None):
     numpyro.sample("reward", dist.MultivariateNormal(mean[arm], np.eye(3)), obs=reward)
 
 
+@pytest.mark.extended
 def test_errors_give_the_row_and_the_real_fix():
     rows, model = ([0, 1, 1], [13, 12, 1], [[20], [10], [10]]), bb.Model(trials, 2)
     for learn in (model.fit, bb.Experiment(bb.Thompson(model), seed=0).update):

@@ -109,6 +109,7 @@ def test_uniform_is_open_and_resolves_tiny_probabilities(monkeypatch):
     assert high < 1
 
 
+@pytest.mark.extended
 def test_draws_agree_between_precisions():
     def draws():
         return [random.normal(KEY, (9,)), random.log_gamma(KEY, jnp.array([0.3, 5.0]))]

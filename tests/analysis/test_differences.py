@@ -111,6 +111,7 @@ def test_arms_that_join_and_leave_meet_only_their_own_times(view, anytime):
     assert not anytime or table.method.str.contains("asymptotic").all()
 
 
+@pytest.mark.extended
 def test_arms_that_never_met_say_what_they_assume():
     log = staged([[0.5, 0.5, 0], [0, 0.5, 0.5]], [0, 0])
     for anytime in (False, True):
@@ -145,6 +146,7 @@ def test_every_kind_of_visitor_counts_alike(columns):
     assert bb.StopRule().winner(log) != 1
 
 
+@pytest.mark.extended
 def test_visitors_that_an_arm_could_not_meet():
     rng = np.random.default_rng(0)
     is_hidden = rng.random(20_000) < 0.1
@@ -183,6 +185,7 @@ def test_a_saved_log_gives_the_same_differences():
     pd.testing.assert_frame_equal(bb.estimate(saved, control=0), bb.estimate(log, control=0))
 
 
+@pytest.mark.extended
 def test_a_rare_arm_with_another_variance_is_covered():
     rng = np.random.default_rng(0)
     probs, rates = np.tile([0.9, 0.1], (3000, 1)), np.array([0.01, 0.03])

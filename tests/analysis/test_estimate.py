@@ -258,6 +258,7 @@ def even_split(arms, size, seed=0):
     return pd.DataFrame(columns | {"propensity": 1 / len(arms)})
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "log",
     [
@@ -279,6 +280,7 @@ def test_pulls_that_contradict_the_propensities(log):
     assert np.isnan(row.lower) or row.lower < 0 < row.upper
 
 
+@pytest.mark.extended
 def test_a_saved_log_still_shows_that_it_has_no_context():
     log = next(coverage.logs("Gaussian", "close", False, 1)[1])
     saved = pd.read_csv(io.StringIO(log.to_csv(index=False)))
@@ -305,6 +307,7 @@ def test_rare_events_are_covered(events, mean):
     assert np.mean(covered) > 0.95 - 3 * np.sqrt(0.05 * 0.95 / 600)
 
 
+@pytest.mark.extended
 @given(
     st.integers(0, 999),
     st.sampled_from(["binary", "sales", "both", "skewed"]),

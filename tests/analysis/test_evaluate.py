@@ -53,6 +53,7 @@ def test_the_logged_arms_probabilities_give_no_doubly_robust_value():
     ]
 
 
+@pytest.mark.extended
 def test_intervals_cover_and_contexts_help():
     tables = []
     for seed in range(200):

@@ -34,7 +34,7 @@ def fitted():
 extended = pytest.mark.extended
 JOBS = [
     pytest.param(lambda: study(bb.Thompson(M.BetaBernoulli()), BERNOULLI), id="Thompson"),
-    pytest.param(lambda: outcome(play(beta(), 3)), id="live"),
+    pytest.param(lambda: outcome(play(beta(), 3)), id="live", marks=extended),
     pytest.param(
         lambda: study(
             bb.WithPropensities(bb.UCB()),
@@ -85,6 +85,7 @@ def test_the_switch_changes_no_result(job, forget_programs, monkeypatch):
     assert_close(job(), expected)
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(plain.is_on(), reason="nothing is interpreted")
 def test_an_unknown_jax_takes_the_plain_path_and_says_so(forget_programs, monkeypatch):
     def renamed(*_):

@@ -195,6 +195,7 @@ def test_an_index_that_its_array_lacks_is_refused_with_the_row(function, day):
             call()
 
 
+@pytest.mark.extended
 def test_an_index_is_checked_in_every_round_unless_where_discards_it():
     model = bb.Model(by_named_day, 2)
     world = model.environment(
@@ -279,6 +280,7 @@ def with_mean(mean):
     return bb.Model(model, 2).fit([0, 1] * 18, [1, 2, 0, 0] * 9, x)
 
 
+@pytest.mark.extended
 def test_a_flag_is_a_boolean_unless_it_is_an_index():
     at = {"vip": False, "region": "west"}
     opposite = with_mean(lambda gain, arm, vip: gain[arm] * ~vip)

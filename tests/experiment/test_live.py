@@ -169,6 +169,7 @@ def test_bad_set_ups(build, message):
         build()
 
 
+@pytest.mark.extended
 def test_closing_removes_the_bias_of_reporting_only_conversions():
     live = beta()
     visits = live.choose(3000)
@@ -336,6 +337,7 @@ def test_a_users_own_policy():
     np.testing.assert_allclose(live.probabilities(), np.array([1, np.e, 0]) / (1 + np.e))
 
 
+@pytest.mark.extended
 def test_vbos_constraints_hold_live():
     limits = bb.Constraints(min_share={"a": 0.2, "b": 0.1}, max_share={"c": 0.6})
     live = bb.Experiment(bb.VBOS(BETA, constraints=limits), ARMS, seed=0)
@@ -347,6 +349,7 @@ def test_vbos_constraints_hold_live():
         live.choose(available=["c"])
 
 
+@pytest.mark.extended
 def test_several_arms_at_once():
     live = bb.Experiment(bb.Thompson(BETA), 50, seed=0, space=bb.spaces.TopK(3))
     for _ in range(6):
@@ -369,6 +372,7 @@ def test_batch_sizes_compile_rarely(compilations):
     assert seen.count("jit(choose)") <= 4
 
 
+@pytest.mark.extended
 def test_a_batch_shares_one_vector():
     live = beta(5000)
     live.choose(1000), live.choose()
@@ -428,6 +432,7 @@ def test_commitment_outlasts_a_retired_arm():
     assert live.probabilities().idxmax() == "a"
 
 
+@pytest.mark.extended
 def test_dats_gives_a_late_arm_an_even_share():
     live = play(bb.Experiment(bb.DATS(), ARMS, seed=0, horizon=1000), 4, 50)
     live.add_arm("d")

@@ -56,6 +56,7 @@ def test_an_experiment_stops_where_its_log_does(arms, context_free):
     assert advice.arm == arms - 2
 
 
+@pytest.mark.extended
 def test_only_changed_rows_are_read(monkeypatch):
     walked, walk = [], reading.walk
     monkeypatch.setattr(
@@ -113,6 +114,7 @@ def test_the_forecast_is_met_if_the_estimates_hold():
     assert advice.visitors == pytest.approx(2000 * days, rel=0.1)
 
 
+@pytest.mark.extended
 def test_a_policy_that_starves_its_rivals_is_named():
     greedy, fair = beta(2), even()
     for live in (greedy, fair):
@@ -149,6 +151,7 @@ def test_totals_are_compared_within_calls():
     assert "assumes constant rates" in apart.recommend().reason
 
 
+@pytest.mark.extended
 def test_totals_without_variances():
     live = bb.Experiment(bb.Thompson(bb.models.NormalNormal(500, 100, 20)), 2, seed=0)
     live.update([0, 1], count=400, mean=[500, 510])
@@ -192,6 +195,7 @@ def test_an_arm_without_a_sale_may_have_large_ones():
     assert [live.recommend(bb.StopRule(bounds=(0, b))).arm for b in (10, 240)] == ["monthly", None]
 
 
+@pytest.mark.extended
 def test_continue_names_what_is_in_the_way():
     withheld, late, totals = even(3), even(), even()
     for live in (withheld, late):
@@ -209,6 +213,7 @@ def test_continue_names_what_is_in_the_way():
     assert not any("tied" in live.recommend().reason for live in (withheld, late, totals))
 
 
+@pytest.mark.extended
 def test_a_saved_log_of_single_visitors_is_still_context_free():
     live, rng = bb.Experiment(bb.TopTwoThompson(BETA), 3, seed=0), np.random.default_rng(0)
     for _ in range(40):
@@ -224,6 +229,7 @@ def test_zeros_alone_do_not_show_that_rewards_are_small():
     assert live.recommend(bb.StopRule(margin=0.5, bounds=(0, 1)))
 
 
+@pytest.mark.extended
 def test_a_late_arm_gains_nothing_from_better_times(tmp_path):
     live, rng = even(path=tmp_path / "test.db"), np.random.default_rng(0)
     serve(live, [0.1, 0.1], 20_000, rng)

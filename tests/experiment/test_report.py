@@ -118,6 +118,7 @@ def test_a_recommendation_allows_for_who_was_offered_what():
     assert not live.recommend()
 
 
+@pytest.mark.extended
 def test_labels_stay_text(figures):
     arms = ["<script>alert(1)</script>", "$5 or $x^$", "_hidden"]
     live = beta(arms)
@@ -188,6 +189,7 @@ def test_unreported_zeros_are_noticed_after_the_first_day():
     assert "unreported" in live.recommend(max_loss=1).reason
 
 
+@pytest.mark.extended
 def test_a_summary_averages_over_the_visitors():
     def curved(arm, x=None, reward=None):
         slope = numpyro.sample("slope", dist.Normal(0, 5).expand([2]))
@@ -254,6 +256,7 @@ def test_actions_of_several_arms_are_judged_whole():
         live.recommend()
 
 
+@pytest.mark.extended
 def test_pooled_normal_rewards_give_the_exact_posterior():
     model, rng = bb.models.NormalInverseGamma(arms=3), np.random.default_rng(0)
     arms = np.r_[rng.integers(2, size=400), 2]

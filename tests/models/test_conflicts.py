@@ -70,6 +70,7 @@ def test_defaults_stay_defaults_in_a_changed_model():
         M.NormalNormal(arms=3).with_params(mean=500, sd=100).fit(ARM, REVENUE)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("model", [M.NormalNormal, M.NormalInverseGamma])
 def test_an_experiment_keeps_every_reward_and_stops_deciding(model, tmp_path):
     def opened(model):
@@ -105,6 +106,7 @@ def test_totals_are_checked_and_a_chosen_prior_warns_once():
     assert live.summary().n.tolist() == [550, 550]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "policy",
     [

@@ -69,6 +69,7 @@ def test_impossible_hyperparameters():
         bb.Model(scaled, 3, {"scale": -1.0})
 
 
+@pytest.mark.extended
 def test_new_params_compile_nothing(compilations):
     def study(model):
         return bb.simulate(bb.Thompson(model), model, rounds=20, replicates=4, seed=0).regret

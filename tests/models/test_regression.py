@@ -11,6 +11,7 @@ ARM, X = np.arange(300) % 3, pd.DataFrame({"age": RNG.normal(size=300)})
 REWARD = RNG.normal(np.array([0, 0, 2])[ARM] + X.age / 2)
 
 
+@pytest.mark.extended
 def test_every_entry_point_gives_each_arm_its_own_line():
     design = np.c_[np.eye(3)[ARM], np.eye(3)[ARM] * X.to_numpy()]
     covariance = np.linalg.inv(design.T @ design + np.eye(6))

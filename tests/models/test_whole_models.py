@@ -116,6 +116,7 @@ def test_a_bound_holds_without_numpyros_validation(validates):
     assert 2 * table["mean"][0] == pytest.approx(exact, abs=0.02)
 
 
+@pytest.mark.extended
 def test_an_index_that_says_what_to_do_past_the_end():
     def model(arm, reward=None, mode="clip"):
         mean = jnp.take(means(), arm, mode=mode, fill_value=0 if mode == "fill" else None)

@@ -30,6 +30,7 @@ def test_normal_inverse_gamma():
     np.testing.assert_allclose(summary.sd**2, (1 + squares / 2) / (1 + COUNTS / 2) / (1 + COUNTS))
 
 
+@pytest.mark.extended
 def test_linear_gaussian_is_weighted_ridge_regression():
     summary = fed(bb.Thompson(M.LinearGaussian(sd=2, per_arm=False)), x=X).summary(np.eye(2))
     covariance = np.linalg.inv(np.eye(2) / 4 + X.T @ (WEIGHTS[:, None] * X))
@@ -62,6 +63,7 @@ def test_engines_forget_as_the_exact_posterior_does(engine, step):
     np.testing.assert_allclose(summary.sd, sd, rtol=0.1)
 
 
+@pytest.mark.extended
 def test_hypotheses():
     def which(arm, reward=None):
         good = numpyro.sample("good", dist.Categorical(np.array([0.2, 0.8])))
@@ -73,6 +75,7 @@ def test_hypotheses():
     )
 
 
+@pytest.mark.extended
 def test_age_runs_from_the_choice_however_late_the_reward():
     first, second = (
         bb.Experiment(bb.Discounted(bb.Thompson(M.NormalNormal()), 0.9), 2, seed=0) for _ in "12"

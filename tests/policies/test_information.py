@@ -109,6 +109,7 @@ def test_top_two_matches_redrawing():
     np.testing.assert_allclose(top_two_probs(mean, 0.3), np.bincount(chosen) / 40_000, atol=0.012)
 
 
+@pytest.mark.extended
 def test_top_two_keeps_challenging_a_certain_leader():
     np.testing.assert_allclose(top_two_probs([100, 0, 5], 0.5), [0.5, 0, 0.5], atol=1e-5)
 

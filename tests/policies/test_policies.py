@@ -132,6 +132,7 @@ def test_klucb_index(t, c):
         assert abs(index - exact) <= 1e-4 * (exact - p) + 3e-7 * exact
 
 
+@pytest.mark.extended
 def test_bayes_ucb_takes_the_highest_quantile():
     alpha, beta = np.array([60, 6, 1]), np.array([40, 6, 3])
     policy = after(bb.BayesUCB(bb.models.BetaBernoulli(alpha, beta)))

@@ -72,6 +72,7 @@ def told(method, results):
     return weights.reshape(-1, 2, 2).argmax(axis=2) @ [2, 1]
 
 
+@pytest.mark.extended
 def test_the_tree_conditions_on_the_prefix_and_nests():
     results = [((0, 0), 4.0), ((0, 1), 3.0), ((1, 1), 2.0), ((1, 0), 0.0), ((0, 0), 3.5)]
     assert_frequencies(told(bb.CMABNAS(alpha=0), results), [1, 0, 0, 0])
@@ -98,6 +99,7 @@ def test_a_small_space_is_exhausted_without_repeats(method):
         found.ask()
 
 
+@pytest.mark.extended
 def test_a_space_too_large_to_list():
     space = bb.spaces.Product(
         {f"s{n}": [0, 1, 2] for n in range(40)}, lambda z: sum(z.values()) <= 45

@@ -71,6 +71,7 @@ BETA, LINEAR = bb.models.BetaBernoulli(arms=4), bb.models.LinearGaussian()
 QUEUES = bb.envs.Queues([0.2, 0.1], [0.5, 0.3])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("policy", "world", "batch"),
     [

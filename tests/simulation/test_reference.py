@@ -54,6 +54,7 @@ def test_three_arm_table(rounds, expected):
     assert_regret(study, dict(enumerate(expected)))
 
 
+@pytest.mark.extended
 def test_greedy():
     assert_regret(
         bb.simulate(bb.Greedy(), bb.envs.Bernoulli([0.6, 0.5]), **SIZE), {"Greedy": (36.2, 0.5)}
@@ -79,6 +80,7 @@ def test_ten_gaussian_arms():
     assert_regret(study, {"TS": (68.4, 0.5), "Bayes": (63.8, 0.5)})
 
 
+@pytest.mark.extended
 def test_top_three_of_nine():
     environment = bb.envs.Bernoulli(np.arange(1, 10) / 10, space=bb.spaces.TopK(3))
     study = bb.simulate(

@@ -72,6 +72,7 @@ def test_a_replicate_depends_only_on_the_seed(batch):
     )
 
 
+@pytest.mark.extended
 def test_many_arms_are_counted_and_ranked_alike_in_any_block():
     world = bb.envs.Gaussian(np.linspace(0, 30, 300), sd=0.1)
     alone, many = (study(bb.UCB(), world, rounds=400, replicates=n, log=True) for n in (1, 40))
@@ -207,6 +208,7 @@ def test_progress_bar(capsys):
     assert "100%" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_interrupt_stops_the_workers():
     """The run would take days, so the test ends only if the interrupt reaches the threads."""
     study(replicates=2000)

@@ -16,6 +16,7 @@ def outcome(*arguments, **options):
     return watch(*arguments, **options).stopping().iloc[0]
 
 
+@pytest.mark.extended
 def test_rules_stop_rightly():
     apart = outcome(bb.Uniform(), COINS)
     assert (apart.power > 0.95, apart.wrong, apart.method) == (True, 0, "concurrent")

@@ -191,6 +191,7 @@ def test_the_beta_bound_is_tight(float64):
     assert 0.669846 <= objective(probs, arms) < 0.669846 + 0.006
 
 
+@pytest.mark.extended
 def test_skewed_arms_agree_between_the_two_jax_solvers(float64):
     from bayesbandit.solvers.saddle import constrained_maximiser
 
@@ -214,6 +215,7 @@ def test_vague_priors_and_missing_cgfs_give_probabilities(model):
     np.testing.assert_allclose(probs, 1 / 3, rtol=1e-4)
 
 
+@pytest.mark.extended
 def test_regret_on_ten_gaussian_arms():
     model = bb.models.NormalNormal(arms=10)
     result = bb.simulate(
@@ -234,6 +236,7 @@ def test_draws_stand_in_for_a_cgf():
     np.testing.assert_allclose(sampled, exact, atol=0.015)
 
 
+@pytest.mark.extended
 def test_a_policy_keeps_its_constraints():
     limits = bb.Constraints(min_share=0.1, cost={"a": 1, "b": 1, "c": 5}, budget=3)
     policy, world = (
@@ -255,6 +258,7 @@ def test_a_policy_keeps_its_constraints():
     np.testing.assert_allclose(probs[-1], [0.1, 0.4, 0.5], atol=0.01)
 
 
+@pytest.mark.extended
 def test_game_fixture():
     rows, columns, value = vbos.game([[1, -0.5], [0, 0.5]], [[0.5, 1], [0.2, 0.3]])
     np.testing.assert_allclose([rows, columns], [[0.5163, 0.4837], [0.4522, 0.5478]], atol=1e-4)

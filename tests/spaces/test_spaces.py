@@ -136,6 +136,7 @@ def test_sort_and_pair_equals_brute_force(space, actions, qualities):
     assert scores[found].sum() == scores[np.array(actions)].sum(axis=1).max()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["top 3", "partition", "square", "Hungarian", "pairs", "product"])
 def test_ties_and_random_actions_are_even_and_nan_gives_no_arm(name):
     space, arms, actions = CASES[name]
@@ -157,6 +158,7 @@ def test_ties_and_random_actions_are_even_and_nan_gives_no_arm(name):
     assert (broken == -1).any(axis=1).all()
 
 
+@pytest.mark.extended
 def test_spaces_find_their_arms_by_label():
     means = {("b", "t"): 0.1, ("s", "t"): 0.55, ("s", "b"): 0.5}
     world = bb.envs.Bernoulli(means, space=Path([("s", "b"), ("b", "t"), ("s", "t")]))
@@ -237,6 +239,7 @@ def test_a_table_of_means_is_read_by_label():
             bb.envs.Bernoulli(means, space=space)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "space", [Matching(3, 3, rank_one=True), Pairs(4, rank_one=True)], ids=repr
 )

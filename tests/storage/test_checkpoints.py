@@ -171,6 +171,7 @@ def test_the_first_stopping_rule_loads_but_is_never_extended(tmp_path):
     assert len([*tmp_path.iterdir()]) == 3
 
 
+@pytest.mark.extended
 def test_bad_folders(tmp_path):
     study(checkpoint=tmp_path / "study")
     with pytest.raises(bb.StorageError, match="holds other files"):

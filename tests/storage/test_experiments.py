@@ -59,6 +59,7 @@ sys.stdout.buffer.write(pickle.dumps(outcome(play(named(*sys.argv[1:]), 5))))"""
     assert_same(continued, outcome(play(named(name), 10)))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("seconds", [0, np.inf])
 def test_a_checkpoint_only_saves_time(seconds, path, monkeypatch):
     monkeypatch.setattr(recorder, "_CHECKPOINT_SECONDS", seconds)
@@ -157,6 +158,7 @@ def test_switching_policy_keeps_the_rows_and_tells_other_notebooks(path):
     assert len(bb.Experiment(policy, ARMS, seed=0, path=path).log()) == 30
 
 
+@pytest.mark.extended
 def test_two_notebooks_take_turns(path):
     first, second = beta(path=path), beta(path=path)
     for _ in range(3):
@@ -285,6 +287,7 @@ def test_a_larger_model_is_asked_for_on_reopening(path):
     assert_same(outcome(bb.Experiment(bb.Thompson(large), seed=0, path=path)), outcome(live))
 
 
+@pytest.mark.extended
 def test_a_changed_threshold_on_a_feature_is_noticed(path):
     def opened(limit):
         def model(arm, x=None, reward=None):
