@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from bayesbandit.analysis.replay import replay
-from bayesbandit.analysis.spread import Quadratic, spread
+from bayesbandit.analysis.spread import Quadratic, spread, two_values, usual_value
 from bayesbandit.core import Policy
 from bayesbandit.data import checks, labelling, logs, tables
 from bayesbandit.data.features import Wanted
@@ -117,9 +117,11 @@ def _by_row(value: Any) -> Any:
 
 def _allow_for_few_successes(table: pd.DataFrame, log: logs.Log, size: float, level: float) -> None:
     """Widen to Wilson's interval, as a few rare events say little about their own spread."""
-    rewards = spread(np.zeros(log.arm.size, int), log.reward, 1)
-    if rewards.below is None or rewards.above is None:
+    if two_values(log.reward) is None and usual_value(log.reward) is None:
         return
+    rewards = spread(np.zeros(log.arm.size, int), log.reward, 1)
+    assert rewards.below is not None
+    assert rewards.above is not None
     units = np.abs([rewards.below.slope[0], rewards.above.slope[0]])
     low, high = rewards.limits or (log.reward.min(), log.reward.max())
     mean = table["estimate"].to_numpy().clip(low, high) - rewards.origin

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping
 from numbers import Number
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
@@ -63,6 +62,10 @@ def numbers(
         is_text = given.dtype.kind not in "biuf"
         parsed = pd.to_numeric(given.astype(object), errors="coerce") if is_text else given
         result = parsed.to_numpy(float, na_value=np.nan)
+    if result.size and where is True and not support.integer and support.values is None:
+        ends = np.array([result.min(), result.max()])  # far quicker than looking at each row
+        if support.contains(ends).all() and np.abs(ends).max() <= LARGEST:
+            return result
     good = support.contains(result)
     bad = ~(good & (np.abs(result) <= LARGEST)) & where
     if bad.any():
@@ -189,11 +192,15 @@ def as_pandas(table: Any) -> Any:
     """A Polars or Arrow table as a DataFrame, with its categories. Anything else stays as it is."""
     if not hasattr(table, "columns") or isinstance(table, pd.DataFrame):
         return table
+    import narwhals.stable.v2 as nw  # slow to import, and needless for pandas
+
     columns = nw.from_native(table, eager_only=True).iter_columns()
     return pd.DataFrame({column.name: _as_pandas(column) for column in columns})
 
 
-def _as_pandas(column: nw.Series[Any]) -> Any:
+def _as_pandas(column: Any) -> Any:
+    import narwhals.stable.v2 as nw
+
     if column.dtype == nw.Enum or (
         column.dtype == nw.Categorical and column.implementation.is_pyarrow()
     ):

@@ -65,7 +65,7 @@ def summarise(
 def draw_latents(belief: Belief, key: Array, places: Places | None) -> tuple[Latents, Array]:
     """Draws of each latent, on the last axis, and their weights. `places` is a proof's."""
     parameters, weights = belief.parameter_draws(threefry.wrap(key), FEWEST_DRAWS)
-    if places is None:
+    if places is None or belief.cost().is_iterative:  # an engine draws the latents themselves
         return parameters, weights
     latents = lanes.vmap(partial(assemble, places))(jax.tree.map(lanes.Lanes, parameters))
     return {name: values.data for name, values in latents.items()}, weights

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from scipy.sparse import coo_array, csgraph
 
 from bayesbandit.backend import lanes
 from bayesbandit.backend.lanes import graph
@@ -52,6 +51,8 @@ def mean_and_noise(
 
 def independent_blocks(coordinates: Coordinates, sites: dict[str, forms.SiteForm]) -> np.ndarray:
     """Groups `[G, d]` of weights such that each arm reads from one. Padding is the index D."""
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
     size, program = coordinates.size, coordinates.program
     if sites[program.observed[0].name].parameters["loc"].rerouted:
         return np.arange(size, dtype=np.int32)[None]

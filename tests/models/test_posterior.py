@@ -196,3 +196,14 @@ def test_plot(figures):
     ax.figure.canvas.draw()
     assert [label.get_text().replace("\\", "") for label in ax.get_yticklabels()] == LABELS
     np.testing.assert_allclose(ax.lines[0].get_xdata(), posterior.summary()["mean"])
+
+
+@pytest.mark.extended
+def test_a_conjugate_model_under_an_engine_has_draws_and_averages_over_visitors():
+    x = pd.DataFrame({"age": np.linspace(-1, 2, 40)})
+    model, rows = bb.models.LinearGaussian(arms=2), (np.arange(40) % 2, x.age / 2, x)
+    exact, fitted = (model.fit(*rows, inference) for inference in ("conjugate", "laplace"))
+    np.testing.assert_allclose(fitted.summary(x)["mean"], exact.summary(x)["mean"], atol=0.03)
+    np.testing.assert_allclose(
+        fitted.samples["weights"].mean(0), exact.samples["weights"].mean(0), atol=0.03
+    )
