@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from bayesbandit.core.component import Component
 from bayesbandit.core.records import Cumulants, Joint
 
-_TAIL_DRAWS = 10
+TAIL_DRAWS = 10
 
 
 class Marginals(Component):
@@ -61,6 +61,10 @@ class Draws(Marginals):
     weights: Array
     complete: bool = eqx.field(static=True, default=False)
 
+    @property
+    def has_exact_quantiles(self) -> bool:  # type: ignore[override]
+        return self.complete
+
     def mean(self) -> Array:
         return (self.draws * self.weights).sum(axis=-1)
 
@@ -84,7 +88,7 @@ class Draws(Marginals):
 
         if self.complete:
             return at(tail)
-        edge = jnp.minimum(_TAIL_DRAWS * (self.weights**2).sum(), 0.25)
+        edge = jnp.minimum(TAIL_DRAWS * (self.weights**2).sum(), 0.25)
         inner, median = jnp.clip(tail, edge, 1 - edge), at(0.5)
         stretch = jnp.where(inner == tail, 1, ndtri(tail) / ndtri(inner))
         return median + (at(inner) - median) * stretch

@@ -21,7 +21,7 @@ from bayesbandit.envs.stationary import best_means, prepared_space, regret_metri
 from bayesbandit.tracing import CheckedProgram, Latents, ModelError, Program
 from bayesbandit.tracing.effects import misdrawn_sites
 
-_PROBES = 256
+_PROBES, _TRIAL_ROWS = 256, 64
 _SMALL_INTEGER = 100
 
 
@@ -142,10 +142,11 @@ def _instance(program: Program, truth: Latents, key: Array, replicate: Array) ->
 @partial(lanes.jit, effort="none")
 def _misdrawn(program: Program, truth: Latents, contexts: Contexts | None) -> Array:
     latent_key, x_key, reward_key = random.split(threefry.seed_key(0), 3)
-    x = None if contexts is None else contexts.draw(x_key, jnp.int32(0))
-    return misdrawn_sites(
-        program, reward_key, _instance(program, truth, latent_key, jnp.int32(0)), x
-    )
+    arm = jnp.arange(_TRIAL_ROWS, dtype="int32") % program.arms
+    x = None if contexts is None else contexts.draw(x_key, jnp.int32(0))[arm]
+    latents = _instance(program, truth, latent_key, jnp.int32(0))
+    rewards = program.by_site(program.sample_reward(reward_key, latents, arm, x))
+    return misdrawn_sites(program, latents, arm, x, rewards)
 
 
 @partial(lanes.jit, effort="some")

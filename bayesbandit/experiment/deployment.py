@@ -28,10 +28,9 @@ from bayesbandit.core.belief import JOINT_DRAWS
 from bayesbandit.core.problem import UnsuitedRewards
 from bayesbandit.data import checks
 from bayesbandit.designs.floors import restricted
-from bayesbandit.experiment import totals
 from bayesbandit.inference import fitting
 from bayesbandit.inference.weighted import broken_densities, check_densities
-from bayesbandit.models import observations
+from bayesbandit.models import observations, totals
 from bayesbandit.models.binding import Binding, Layout
 from bayesbandit.policies import Discounted
 from bayesbandit.policies.learning import believers, model_of, models_of

@@ -2,19 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayesbandit.data import checks, labelling, logs, tables
+from bayesbandit.data import checks, logs, tables
 from bayesbandit.data.labelling import Labels
 from bayesbandit.data.logs import AnalysisWarning
 from bayesbandit.experiment import inputs
-from bayesbandit.experiment import totals as totalling
 from bayesbandit.experiment.recorder import Learner, Recorder, read_rewards
 from bayesbandit.models import observations
+from bayesbandit.models import totals as totalling
 from bayesbandit.storage.ledger import PENDING, Ledger
 
 _MOST_PROBS = 100_000_000
@@ -32,9 +31,7 @@ def history(
         arms = [arms] * max((len(c) for c in columns if not tables.is_scalar(c)), default=1)
     arm = tables.arm_indices(arms, ledger.setup.labels, positions=False)
     if "rewards" not in given:
-        listed = tuple(ledger.setup.labels[position] for position in arm)
-        by_arm = {name: values for name, values in given.items() if isinstance(values, Mapping)}
-        given = given | {name: labelling.aligned(name, v, listed) for name, v in by_arm.items()}
+        given = totalling.in_order(given, arm, ledger.setup.labels)
     for name, values in (given | {"x": x}).items():
         tables.check_keys("arm", arms, name, values, ledger.positions)
     x, features = inputs.pulled_features(x, arm.size, ledger, recorder.learner.wanted)
@@ -44,8 +41,8 @@ def history(
     given = observations.by_site(deployment.sites, given["rewards"]) if is_single else given
     given = {name: tables.repeated(values, arm.size) for name, values in given.items()}
     tables.check_lengths({"arms": arm, **given})
-    if not is_single and len(deployment.sites) > 1:
-        raise ValueError("Totals cannot stand for rewards with several parts. Give single rows.")
+    if not is_single:
+        totalling.check_one_part(deployment.sites)
     found = {"row": np.arange(arm.size)} if is_single else totalling.read(given, deployment.support)
     source = found.pop("row")
     rows = np.zeros(source.size, learner.setup.row_type)

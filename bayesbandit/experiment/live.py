@@ -297,7 +297,9 @@ class Experiment:
             changes.switch(self._recorder, model, None)
         self._warn()
 
-    def summary(self, x: Any = None, level: float = 0.95, *, control: Any = None) -> pd.DataFrame:
+    def summary(
+        self, x: Any = None, level: float = 0.95, *, control: Any = None, top: int | None = None
+    ) -> pd.DataFrame:
         """Each arm's expected reward, as in `Posterior.summary`, and its `pending` choices.
 
         Retired arms cannot be best. Where an action has several arms, `prob_best` is the chance
@@ -311,9 +313,11 @@ class Experiment:
             far.
         control
             An arm to compare with, which adds the differences from it and the lifts over it.
+        top
+            A number k, to rank the arms by their probability of being among the best k.
         """
         with self._recorder.call(write=False):
-            return self._looking(x).summary(x, level, control)
+            return self._looking(x).summary(x, level, control, top)
 
     def recommend(
         self,

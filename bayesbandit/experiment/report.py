@@ -17,7 +17,7 @@ from bayesbandit.experiment.recorder import Learner
 from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
 from bayesbandit.models import BetaBernoulli, Model, NormalInverseGamma, Posterior, observations
-from bayesbandit.models.summary import summarise
+from bayesbandit.models.summary import ranked, summarise
 from bayesbandit.policies import Discounted, Greedy
 from bayesbandit.policies.learning import believers, model_of
 from bayesbandit.spaces import TopK
@@ -59,7 +59,7 @@ class Report:
             zeros * recent.size > _SUSPECT_RUN / 2 or (not settled.size and (recent == 1).all())
         )
 
-    def summary(self, x: Any, level: float, control: Any = None) -> pd.DataFrame:
+    def summary(self, x: Any, level: float, control: Any = None, top: Any = None) -> pd.DataFrame:
         if self.lacks_zeros:
             warnings.warn(
                 f"{len(self.waiting):,} choices are pending, and none made with them has had a 0. "
@@ -67,10 +67,11 @@ class Report:
                 AnalysisWarning,
                 3,
             )
-        return self.summarised(x, level, control)[0]
+        table = self.summarised(x, level, control, top=top)[0]
+        return table if top is None else ranked(table)
 
     def summarised(
-        self, x: Any, level: float, control: Any = None, needs_draws: bool = False
+        self, x: Any, level: float, control: Any = None, needs_draws: bool = False, top: Any = None
     ) -> tuple[pd.DataFrame, Joint]:
         deployment, state = self._fitted
         belief, active = deployment.belief(state), self.ledger.active
@@ -80,7 +81,7 @@ class Report:
         space = (self.learner.deployment or deployment).space
         needs_draws = needs_draws or not space.is_single
         table, joint = summarise(
-            *arguments, control=control, available=active, needs_draws=needs_draws
+            *arguments, control=control, top=top, available=active, needs_draws=needs_draws
         )
         if not space.is_single:
             table = table.assign(

@@ -3,10 +3,9 @@
 import numpy as np
 
 from bayesbandit.backend import threefry
-from bayesbandit.experiment import totals
 from bayesbandit.experiment.deployment import Deployment
 from bayesbandit.experiment.recorder import Recorder
-from bayesbandit.models import Model, guard
+from bayesbandit.models import Model, guard, totals
 from bayesbandit.models.conflicts import Conflict, Sample, Schedule
 from bayesbandit.policies.learning import assuming_scale, conflict_of, with_models
 

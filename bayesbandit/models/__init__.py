@@ -1,5 +1,6 @@
 """`Model`, and ready-made models that can stand wherever one does."""
 
+from bayesbandit.models.calibration import Calibration
 from bayesbandit.models.model import Model
 from bayesbandit.models.posterior import Posterior
 from bayesbandit.models.ready_made import (
@@ -14,6 +15,7 @@ from bayesbandit.models.regression import LinearGaussian, Logistic
 
 __all__ = [
     "BetaBernoulli",
+    "Calibration",
     "DirichletCategorical",
     "GammaExponential",
     "GammaPoisson",

@@ -102,11 +102,11 @@ class ArmTotals(NamedTuple):
         arm, reward = sample.arm, sample.reward
         count = np.broadcast_to(sample.count, arm.shape)
         size = np.bincount(arm, count)
-        mean = np.bincount(arm, count * reward) / np.maximum(size, 1)
+        mean = np.bincount(arm, count * reward) / np.where(size > 0, size, 1)
         is_known = np.isfinite(sample.variance)
         within = np.where(is_known, sample.variance, 0) * (count - 1)
         squares = np.bincount(arm, count * (reward - mean[arm]) ** 2 + within)
-        freedom = np.bincount(arm, 1 + is_known * (count - 1)) - 1
+        freedom = np.maximum(np.bincount(arm, 1 + is_known * (count - 1)) - 1, 0)
         seen = np.flatnonzero(size)
         return cls(seen, size[seen], mean[seen], squares[seen], freedom[seen])
 
@@ -275,7 +275,11 @@ class _Regressed(NamedTuple):
             squares += np.nansum(within)
             freedom += np.isfinite(within) @ (count[rows] - 1)
         return cls(
-            np.concatenate(parts), np.concatenate(gains), np.concatenate(counted), squares, freedom
+            np.concatenate(parts),
+            np.concatenate(gains),
+            np.concatenate(counted),
+            squares,
+            max(freedom, 0),
         )
 
     def reason(self, noise: float) -> str | None:

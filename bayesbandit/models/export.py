@@ -1,4 +1,4 @@
-"""Exporter of a model's latents as ArviZ data, for ArviZ 0.x and 1.x."""
+"""A model's latents as ArviZ data, for ArviZ 0.x and 1.x."""
 
 import warnings
 from functools import partial
@@ -15,6 +15,7 @@ from bayesbandit.data.labelling import Labels
 from bayesbandit.inference.history import Columns
 from bayesbandit.models.binding import Binding
 from bayesbandit.tracing import Latents, Program, axes
+from bayesbandit.tracing.program import log_density
 
 _POINTWISE_CELLS = 20_000_000
 _CELLS_AT_ONCE = 2**20
@@ -33,17 +34,18 @@ class Exporter:
         self.count = len(next(iter(latents.values())))
 
     def as_posterior(
-        self, data: Columns, statistics: dict[str, Any], pointwise: bool | None
+        self, data: Columns | None, statistics: dict[str, Any], pointwise: bool | None
     ) -> Any:
-        groups = {"posterior": self._parameters()}
+        """`data` is None where the rewards are not known one by one."""
+        groups = dict(zip(("posterior", "log_prior"), self._parameters(), strict=True))
         if statistics:
             groups["sample_stats"] = self._dataset({k: ((), v) for k, v in statistics.items()})
-        rows = data.arm.size
-        if rows:
-            groups["observed_data"] = self._by_row(
-                data.arm, {k: ("row", self._typed(k, v)) for k, v in data.reward.items()}
-            )
-        if rows and data.x is not None:
+        if data is None or not (rows := data.arm.size):
+            return _container(groups)
+        groups["observed_data"] = self._by_row(
+            data.arm, {k: ("row", self._typed(k, v)) for k, v in data.reward.items()}
+        )
+        if data.x is not None:
             groups["constant_data"] = self._features(data.arm, data.x)
         if pointwise is None and rows * self.count > _POINTWISE_CELLS:
             warnings.warn(
@@ -51,24 +53,29 @@ class Exporter:
                 "pointwise=True to add them, or False to silence this.",
                 stacklevel=3,
             )
-        elif rows and pointwise is not False:
+        elif pointwise is not False:
             groups["posterior_predictive"], groups["log_likelihood"] = self._pointwise(data)
         return _container(groups)
 
     def as_prior(self, arm: np.ndarray, x: Any) -> Any:
         groups = {
-            "prior": self._parameters(),
+            "prior": self._parameters()[0],
             "prior_predictive": self._pointwise(Columns(arm, x, {}))[0],
         }
         return _container(groups | ({} if x is None else {"constant_data": self._features(arm, x)}))
 
-    def _parameters(self) -> xr.Dataset:
-        values = jax.device_get(_derived(self.program, self.latents))
+    def _parameters(self) -> tuple[xr.Dataset, xr.Dataset]:
+        """The draws, and the log prior density of each site at them."""
+        values, densities = jax.device_get(_derived(self.program, self.latents))
         first = {name: draws[0] for name, draws in self.latents.items()}
         dims, labels = axes.dimension_names(self.program, first)
-        dataset = self._dataset({name: (dims[name], value) for name, value in values.items()})
         coordinates = {"arm": self.labels} | {k: _coordinate(v) for k, v in labels.items()}
-        return dataset.assign_coords({k: v for k, v in coordinates.items() if k in dataset.dims})
+
+        def labelled(group: dict[str, np.ndarray]) -> xr.Dataset:
+            own = self._dataset({k: (dims.get(k, ())[: v.ndim - 1], v) for k, v in group.items()})
+            return own.assign_coords({k: v for k, v in coordinates.items() if k in own.dims})
+
+        return labelled(values), labelled(densities)
 
     def _pointwise(self, data: Columns) -> tuple[xr.Dataset, xr.Dataset]:
         cells = self.count * data.arm.size * len(self.program.observed)
@@ -128,8 +135,13 @@ def _coordinate(labels: Labels) -> np.ndarray:
 
 
 @partial(lanes.jit, effort="some")
-def _derived(program: Program, latents: Latents) -> dict[str, jax.Array]:
-    return jax.lax.map(lambda draw: axes.parameters(program, draw), latents, batch_size=256)
+def _derived(program: Program, latents: Latents) -> tuple[Latents, Latents]:
+    def of_draw(draw: Latents) -> tuple[Latents, Latents]:
+        sites = program.run_prior(lambda site: draw[site["name"]])
+        factors = {name: log_density(sites[name]).sum() for name in program.factors}
+        return axes.parameters(program, draw), factors | {k: log_density(sites[k]) for k in draw}
+
+    return jax.lax.map(of_draw, latents, batch_size=256)
 
 
 @lanes.jit

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from bayesbandit.envs.contexts import Contexts
 from bayesbandit.envs.generative import Generative
 from bayesbandit.models import observations
 from bayesbandit.models.binding import Binding, check_inference, wanted_by
+from bayesbandit.models.calibration import Calibration, check_calibration
 from bayesbandit.models.conflicts import Conflict, Sample
 from bayesbandit.models.posterior import Posterior
 from bayesbandit.tracing import ModelError, Source, check_contract, check_signature
@@ -84,9 +86,21 @@ class Model(Simulable):
         return changed
 
     def fit(
-        self, arm: Any, reward: Any, x: Any = None, inference: Any = "auto", seed: int = 0
+        self,
+        arm: Any,
+        reward: Any = None,
+        x: Any = None,
+        inference: Any = "auto",
+        seed: int = 0,
+        *,
+        weight: Any = None,
+        trials: Any = None,
+        successes: Any = None,
+        count: Any = None,
+        mean: Any = None,
+        variance: Any = None,
     ) -> Posterior:
-        """The posterior given rows of data, computed in float64.
+        """The posterior given rows of data or their totals, computed in float64.
 
         Parameters
         ----------
@@ -99,8 +113,50 @@ class Model(Simulable):
         inference
             "auto" is exact where possible and otherwise "smc". The others are "conjugate", "nuts",
             "svi", "laplace", or an engine with settings, such as `SMC(particles=8192)`.
+        weight
+            How many times each row counts. It may be a fraction.
+        trials, successes
+            Totals of rewards that are 0 or 1, in place of `reward`.
+        count, mean, variance
+            Totals of other rewards. `variance` is the sample variance, as pandas gives it, and may
+            be left out where the model does not estimate the noise.
         """
-        return self._prior(x, inference, seed).update(arm, reward, x)
+        totals = {"trials": trials, "successes": successes, "count": count, "mean": mean}
+        prior = self._prior(x, inference, seed)
+        return prior.update(arm, reward, x, weight=weight, variance=variance, **totals)
+
+    def check_calibration(
+        self,
+        arm: Any,
+        x: Any = None,
+        inference: Any = "auto",
+        seed: int = 0,
+        *,
+        replicates: int = 200,
+        progress: bool | None = None,
+    ) -> Calibration:
+        """Check that `fit` is right for this model, by simulation-based calibration.
+
+        Each replicate draws a truth from the prior and rewards from that truth, fits them, and
+        ranks the truth among the posterior's draws (Talts and others, 2018).
+
+        Parameters
+        ----------
+        arm, x
+            The rows to draw rewards for, such as those of your data.
+        inference
+            The engine to check, as in `fit`.
+        progress
+            Whether to show a bar. The default shows one after 3 s.
+        """
+        replicates = checks.count("replicates", replicates, least=20, most=100_000)
+        binding = self._fitted_binding(x, inference)
+        values = observations.read_features(binding.layout, x)[0]
+        indices = observations.read_design(binding.layout, arm, values)
+        checks.count("the number of rows in arm", indices.size)
+        prior_for = partial(Posterior.before_data, self, binding, inference)
+        seed = checks.count("seed", seed, least=0)
+        return check_calibration(binding, prior_for, indices, values, replicates, seed, progress)
 
     def prior_predictive(self, arm: Any = None, x: Any = None, seed: int = 0) -> Any:
         """Draws of the latents, expected rewards and rewards before any data, for ArviZ.
@@ -299,12 +355,15 @@ class Model(Simulable):
         return self._bindings[key]
 
     def _prior(self, x: Any, inference: Any, seed: int) -> Posterior:
+        binding = self._fitted_binding(x, inference)
+        return Posterior.before_data(self, binding, inference, checks.count("seed", seed, least=0))
+
+    def _fitted_binding(self, x: Any, inference: Any) -> Binding:
         check_inference(inference)
         schema = None if x is None else features.read(x, None, self.wanted)[1]
         if schema is not None and self.needs_arm_features:
             schema = schema._replace(per_arm=True)
-        binding = self.bound(self._required_labels("to be fitted"), schema)
-        return Posterior.before_data(self, binding, inference, checks.count("seed", seed, least=0))
+        return self.bound(self._required_labels("to be fitted"), schema)
 
     def _required_labels(self, purpose: str) -> Labels:
         if (labels := self.own_labels()) is None:

@@ -8,15 +8,57 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.backend import lanes
-from bayesbandit.core import Support
+from bayesbandit.core import Rows, Support
+from bayesbandit.core.component import Leaf
 from bayesbandit.data import checks, features, labelling, tables
 from bayesbandit.data.schema import Schema
 from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
+from bayesbandit.models import totals
 from bayesbandit.models.binding import Binding, Layout
 from bayesbandit.tracing import Program
 from bayesbandit.tracing.indexing import strays
 from bayesbandit.tracing.limits import row_limits
+
+_WEIGHT = Support(0, 1e15)
+
+
+class Observed(NamedTuple):
+    """Checked rows, each the mean of `count` rewards whose sample `variance` may be NaN."""
+
+    columns: Columns
+    count: Leaf
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, columns: Columns) -> "Observed":
+        """One reward in each row."""
+        return cls(columns, np.ones(len(columns.arm)), np.zeros(len(columns.arm)))
+
+    def take(self, rows: np.ndarray) -> "Observed":
+        return jax.tree.map(lambda column: column[rows], self)
+
+    def as_rows(self, binding: Binding) -> Rows:
+        """Weighted rewards that have the same likelihood."""
+        (arm, x, reward), count = self.columns, self.count
+        if self.variance.any():
+            ((site, mean),) = reward.items()
+            fields = [("id", int), ("count", float), ("reward", float, (1,)), ("variance", float)]
+            rows = np.zeros(count.size, fields)
+            rows["id"], rows["count"], rows["variance"] = range(count.size), count, self.variance
+            rows["reward"][:, 0] = mean
+            pulls = totals.as_pulls(rows, binding)
+            arm, x, _ = self.take(pulls["id"]).columns
+            reward, count = {site: pulls["reward"][:, 0]}, pulls["count"]
+        columns: Any = arm, binding.program.from_sites(reward), None, x, None, count
+        return Rows(*columns)
+
+    def one_by_one(self, most: int) -> Columns | None:
+        """Every single reward; or None if they are not known, or would expand to over `most`."""
+        is_known = not (self.variance.any() or (self.count % 1).any())
+        if not is_known or self.count.sum() > max(most, self.count.size):
+            return None
+        return self.take(np.arange(self.count.size).repeat(self.count.astype(int))).columns
 
 
 class Population(NamedTuple):
@@ -103,11 +145,29 @@ def as_context(layout: Layout, comparison: Comparison) -> np.ndarray | Populatio
     return Population(x, np.ones(len(x)))
 
 
-def read(binding: Binding, arm: Any, reward: Any, x: np.ndarray | None) -> Columns:
-    """Checked rows, in the order given."""
-    indices = read_design(binding.layout, arm, x)
-    rewards = read_rewards(binding, indices, x, by_site(binding.sites, reward))
-    return Columns(indices, x, filled(binding, rewards))
+def read(binding: Binding, arm: Any, given: dict[str, Any], x: np.ndarray | None) -> Observed:
+    """Checked rows in the order given, from a "reward" and any "weight", or else from totals."""
+    indices, supports = read_design(binding.layout, arm, x), binding.checked.supports
+    if "reward" in given and given.keys() <= {"reward", "weight"}:
+        parts = by_site(binding.sites, given["reward"])
+        rewards = filled(binding, read_rewards(binding, indices, x, parts))
+        single = Observed.of(Columns(indices, x, rewards))
+        if "weight" not in given:
+            return single
+        weight = tables.numbers("weight", tables.repeated(given["weight"], indices.size), _WEIGHT)
+        tables.check_lengths({"arm": indices, "weight": weight})
+        return single._replace(count=weight).take(weight > 0)
+    given = totals.in_order(given, indices, binding.labels)
+    for name, values in given.items():
+        tables.check_keys("arm", arm, name, values, dict.fromkeys(binding.labels))
+    given = {name: tables.repeated(values, indices.size) for name, values in given.items()}
+    tables.check_lengths({"arm": indices, **given})
+    totals.check_one_part(binding.sites if given else ())
+    site = binding.sites[0]
+    found = totals.read(given, supports[site])
+    x = None if x is None else x[found["row"]]
+    columns = Columns(indices[found["row"]], x, {site: found["reward"][:, 0]})
+    return Observed(columns, found["count"], found["variance"])
 
 
 def check_indices(

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bayesbandit.backend import lanes, threefry
-from bayesbandit.core import Belief, Joint, Rows
+from bayesbandit.core import Belief, Joint
 from bayesbandit.data import tables
 from bayesbandit.data.schema import Schema
 from bayesbandit.inference import fitting
@@ -17,13 +17,16 @@ from bayesbandit.inference.history import Columns
 from bayesbandit.models import guard, observations
 from bayesbandit.models.binding import Binding
 from bayesbandit.models.conflicts import Sample, Schedule
-from bayesbandit.models.summary import draw_latents, expected, summarise
+from bayesbandit.models.observations import Observed
+from bayesbandit.models.summary import draw_latents, expected, ranked, summarise
 from bayesbandit.tracing import Program
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from bayesbandit.models.model import Model
+
+_MOST_EXPANDED = 1_000_000  # rewards that weighted rows are written out as
 
 
 class Posterior:
@@ -35,8 +38,6 @@ class Posterior:
         The arms.
     engine
         How it was computed, and why.
-    data
-        All the rows so far.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Posterior:
         program = binding.program
         x = None if program.x_shape is None else np.zeros((0, *program.x_shape))
         empty = Columns(np.zeros(0, np.int32), x, {s.name: np.zeros(0) for s in program.observed})
-        self.data, self._unlisted = data or empty, 0 if counts is None else counts
+        self._seen, self._unlisted = Observed.of(data or empty), 0 if counts is None else counts
 
     @classmethod
     def before_data(cls, model: "Model", binding: Binding, inference: Any, seed: int) -> Self:
@@ -67,28 +68,49 @@ class Posterior:
         return cls(model, binding, belief, inference, seed)
 
     @property
+    def data(self) -> Columns:
+        """All the rows so far, without their weights."""
+        return self._seen.columns
+
+    @property
     def x_names(self) -> tuple[str, ...] | None:
         """The names of the features' columns. A ready-made regression has a weight for each."""
         if (schema := self._binding.schema) is None:
             return None
         return (schema.with_indicators() if self._program.source.encodes else schema).headings
 
-    def update(self, arm: Any, reward: Any, x: Any = None) -> Self:
-        """The posterior after more rows, given as to `Model.fit`."""
-        tables.check_order(
-            {"arm": arm, "x": x, **observations.by_site(self._binding.sites, reward)}
-        )
+    def update(
+        self,
+        arm: Any,
+        reward: Any = None,
+        x: Any = None,
+        *,
+        weight: Any = None,
+        trials: Any = None,
+        successes: Any = None,
+        count: Any = None,
+        mean: Any = None,
+        variance: Any = None,
+    ) -> Self:
+        """The posterior after more rows or totals, given as to `Model.fit`."""
+        named = {"reward": reward, "weight": weight, "trials": trials, "successes": successes}
+        named |= {"count": count, "mean": mean, "variance": variance}
+        given = {name: values for name, values in named.items() if values is not None}
+        parts = {} if reward is None else observations.by_site(self._binding.sites, reward)
+        tables.check_order({"arm": arm, "x": x, **given, "reward": None, **parts})
         values, schema = observations.read_features(self._binding.layout, x)
         earlier = self._taking(schema)
         with lanes.settings():
-            new = observations.read(earlier._binding, arm, reward, values)
-            if new.arm.size == 0:
+            new = observations.read(earlier._binding, arm, given, values)
+            if new.count.size == 0:
                 return self
             updated, troubles = earlier._after(new)
-        updated._schedule = self._schedule.after(next(iter(new.reward.values())), new.arm.size)
+        first_part = next(iter(new.columns.reward.values()))
+        updated._schedule = self._schedule.after(first_part, new.count.sum())
         if updated._schedule.is_due and self._model.assumes_scale:
-            updated._schedule, (arms, values, rewards) = updated._schedule.done(), updated.data
-            sample = Sample(arms, self._program.from_sites(rewards), values)
+            updated._schedule = updated._schedule.done()
+            (arms, values, rewards), *spread = updated._seen
+            sample = Sample(arms, self._program.from_sites(rewards), values, *spread)
             if conflict := self._model.conflict(updated._binding, sample):
                 conflict.report()
         fitting.warn(self._program.source.name, troubles)
@@ -118,7 +140,9 @@ class Posterior:
             draws = lanes.jit(expected)(posterior._program, latents, context)
         return pd.DataFrame(np.asarray(draws).T, columns=tables.arm_index(self.labels))
 
-    def summary(self, x: Any = None, level: float = 0.95, *, control: Any = None) -> pd.DataFrame:
+    def summary(
+        self, x: Any = None, level: float = 0.95, *, control: Any = None, top: int | None = None
+    ) -> pd.DataFrame:
         """Each arm's expected reward.
 
         Columns are the number of rows `n`, the posterior `mean` and `sd`, a central interval from
@@ -134,16 +158,29 @@ class Posterior:
             An arm to compare with. This adds the probability of beating it `prob_better`, the mean
             `difference` from it and the median `lift`, which is the difference as a share of the
             control's mean. Both have intervals.
+        top
+            A number k. This adds the probability of being among the best k arms `prob_top`, and
+            sorts the arms by it.
         """
-        table = self._summarised(x, level, control, needs_draws=False)[0]
+        table = self._summarised(x, level, control=control, top=top, needs_draws=False)[0]
         table.insert(0, "n", self._counts)
-        return table
+        return table if top is None else ranked(table)
 
-    def plot(self, x: Any = None, level: float = 0.95, ax: "Axes | None" = None) -> "Axes":
-        """Plot each arm's expected reward: its density, mean, interval and chance of being best."""
+    def plot(
+        self,
+        x: Any = None,
+        level: float = 0.95,
+        ax: "Axes | None" = None,
+        *,
+        top: int | None = None,
+    ) -> "Axes":
+        """Plot each arm's expected reward: its density, mean, interval and chance of being best.
+
+        With `top=k`, arms are ranked by their chance of being among the best k, which is shown.
+        """
         from bayesbandit import plots
 
-        return plots.posteriors(*self._summarised(x, level, None), level, ax)
+        return plots.posteriors(*self._summarised(x, level, top=top), level, ax, top)
 
     def to_arviz(self, pointwise: bool | None = None) -> Any:
         """The posterior as ArviZ's `InferenceData` (0.x) or `DataTree` (1.x).
@@ -156,10 +193,11 @@ class Posterior:
         """
         from bayesbandit.models import export
 
+        rows = None if np.any(self._unlisted) else self._seen.one_by_one(_MOST_EXPANDED)
         with lanes.settings():
             chains, statistics = fitting.sampler_report(self._settled)
             draws = export.Exporter(self._binding, self.samples, chains, self._key(3))
-            return draws.as_posterior(self.data, statistics, pointwise)
+            return draws.as_posterior(rows, statistics, pointwise)
 
     def predictive_as_prior(self, arm: Any, x: Any) -> Any:
         """These draws and their predictions for some rows, in ArviZ's groups for a prior."""
@@ -172,6 +210,12 @@ class Posterior:
                 indices, values
             )
 
+    def draws_after(self, new: Observed) -> tuple[dict[str, np.ndarray], list[str]]:
+        """The `samples` after checked rows, and what may be wrong with them. It never warns."""
+        updated, troubles = self._after(new)
+        updated._settled, more = fitting.settled(updated._belief, updated._key)
+        return updated.samples, troubles + more
+
     def __repr__(self) -> str:
         table = "" if self._program.x_shape is not None else f"\n{self.summary()}"
         name, rows = self._program.source.name, self._counts.sum()
@@ -183,23 +227,23 @@ class Posterior:
 
     @property
     def _counts(self) -> np.ndarray:
-        return np.bincount(self.data.arm, minlength=len(self.labels)) + self._unlisted
+        counts = np.bincount(self.data.arm, self._seen.count, len(self.labels)) + self._unlisted
+        return counts if (counts % 1).any() else counts.astype(np.int64)
 
-    def _after(self, new: Columns) -> tuple[Self, list[str]]:
+    def _after(self, new: Observed) -> tuple[Self, list[str]]:
         """The posterior after checked rows, and what may be wrong with its fit."""
         updated = copy.copy(self)
         for cached in ("_settled", "samples"):
             vars(updated).pop(cached, None)
         updated._updates += 1
-        updated.data = jax.tree.map(lambda *parts: np.concatenate(parts), self.data, new)
-        columns: Any = new.arm, self._program.from_sites(new.reward), None, new.x
-        rows = fitting.merged(Rows(*columns), updated._key(7))
+        updated._seen = jax.tree.map(lambda *parts: np.concatenate(parts), self._seen, new)
+        rows = fitting.merged(new.as_rows(self._binding), updated._key(7))
         updated._belief, troubles = fitting.absorb(self._belief, rows, updated._key)
         if guard.confirms_proof(self._binding, updated._belief, rows, updated._key(8)):
             return updated, troubles
         inference = "conjugate" if np.any(self._unlisted) else self._inference  # no rows to refit
         doubted = self._model.without_proof(), self._binding.without_proof()
-        return self.before_data(*doubted, inference, self._seed)._after(updated.data)
+        return self.before_data(*doubted, inference, self._seed)._after(updated._seen)
 
     def _at(self, x: Any) -> tuple[Self, np.ndarray | observations.Population | None]:
         """This posterior as it takes the features `x`, and what they say to compare the arms at."""
@@ -221,19 +265,10 @@ class Posterior:
         )
         return wider
 
-    def _summarised(
-        self, x: Any, level: float, control: Any, needs_draws: bool = True
-    ) -> tuple[pd.DataFrame, Joint]:
+    def _summarised(self, x: Any, level: float, **options: Any) -> tuple[pd.DataFrame, Joint]:
         posterior, context = self._at(x)
-        return summarise(
-            posterior._settled,
-            posterior._binding.layout,
-            self._key(2),
-            context,
-            level,
-            control=control,
-            needs_draws=needs_draws,
-        )
+        layout = posterior._binding.layout
+        return summarise(posterior._settled, layout, self._key(2), context, level, **options)
 
     def _key(self, purpose: int, step: int = 0) -> np.ndarray:
         return threefry.key_words(self._seed, self._updates, purpose, step)

@@ -11,6 +11,7 @@ from jax import Array
 
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Belief, Context, Draws, Joint, Marginals, total_cost
+from bayesbandit.core.marginals import TAIL_DRAWS
 from bayesbandit.data import checks, labelling, tables
 from bayesbandit.models.binding import Layout
 from bayesbandit.models.observations import Population
@@ -19,8 +20,9 @@ from bayesbandit.tracing.conjugacy import Places, assemble
 
 FEWEST_DRAWS = 4000
 _MOST_DRAWS, _CELLS = 2**18, 2**23
-_COMPARED_DRAWS, _FEWEST_MAXIMA = 2**15, 32
+_COMPARED_DRAWS, _FEWEST_FOR_MANY_ARMS, _FEWEST_MAXIMA = 2**15, 1000, 32
 _POPULATION_CELLS = 2**30
+_COLUMNS = ("mean", "sd", "lower", "upper", "prob_best", "expected_loss")
 
 
 def summarise(
@@ -31,6 +33,7 @@ def summarise(
     level: float,
     *,
     control: Any = None,
+    top: int | None = None,
     available: np.ndarray | None = None,
     rough: bool = False,
     needs_draws: bool = True,
@@ -43,8 +46,10 @@ def summarise(
     tail, labels = (1 - checks.level(level)) / 2, layout.labels
     base = None if control is None else labelling.position("control", control, labels)
     width = max(len(labels), total_cost(belief).width)
-    is_separate = belief.has_independent_arms() and not (needs_draws or control is not None)
-    fewest = _FEWEST_MAXIMA if is_separate else FEWEST_DRAWS
+    top = None if top is None else checks.count("top", top, most=len(labels))
+    is_separate = belief.has_independent_arms() and not (needs_draws or top)
+    fewest = _FEWEST_MAXIMA if is_separate else _FEWEST_FOR_MANY_ARMS
+    fewest = fewest if control is None else FEWEST_DRAWS
     count = int(np.clip(_CELLS // width, fewest, FEWEST_DRAWS if rough else _MOST_DRAWS))
     with lanes.settings():
         if isinstance(x, Population):
@@ -54,12 +59,20 @@ def summarise(
         else:
             of_belief = lanes.jit(_of_belief, effort="some", static=(5,))
             found = of_belief(belief, key, x, available, tail, count)
-    columns, joint = jax.device_get(found)
-    names = ["mean", "sd", "lower", "upper", "prob_best", "expected_loss"]
-    table = pd.DataFrame(dict(zip(names, columns, strict=True)), tables.arm_index(labels))
+        columns, joint = jax.device_get(found)
+        if "lower" not in columns:
+            columns["lower"], columns["upper"] = _interval(joint, tail)
+    table = pd.DataFrame({name: columns[name] for name in _COLUMNS}, tables.arm_index(labels))
+    if top is not None:
+        table["prob_top"] = table["prob_best"] if top == 1 else _in_top(joint, top, available)
     if base is not None:
-        table = table.assign(**_against(joint, columns[0], base, tail))
+        table = table.assign(**_against(joint, columns["mean"], base, tail))
     return table, joint
+
+
+def ranked(table: pd.DataFrame) -> pd.DataFrame:
+    """A summary with `prob_top`, from the likeliest arm down."""
+    return table.sort_values(["prob_top", "mean"], ascending=False, kind="stable")
 
 
 def draw_latents(belief: Belief, key: Array, places: Places | None) -> tuple[Latents, Array]:
@@ -108,6 +121,31 @@ def _averaged(
     return Joint(jax.lax.fori_loop(0, count, add, zeros), draw_weights)
 
 
+def _interval(joint: Any, tail: float) -> Any:
+    """The central interval of each arm's draws. NumPy sorts many times faster than XLA."""
+    beyond = int(tail * joint.weights.size)
+    if np.ptp(joint.weights) or beyond < TAIL_DRAWS:
+        return jax.device_get(lanes.jit(_ends, effort="some")(Draws(*joint), tail))
+    return np.sort(joint.draws, axis=1)[:, [beyond, -1 - beyond]].T
+
+
+def _ends(arms: Marginals, tail: float) -> Array:
+    return jax.vmap(arms.upper)(jnp.array([1 - tail, tail]))
+
+
+def _in_top(joint: Any, top: int, available: np.ndarray | None) -> np.ndarray:
+    """Each arm's chance of being among the best. Arms that tie for the last places share them."""
+    is_open = np.ones(len(joint.draws), bool) if available is None else available
+    draws, top = joint.draws[is_open], min(top, is_open.sum())
+    last = np.partition(np.ascontiguousarray(draws.T), -top, axis=1)[:, -top]
+    arm, draw = np.nonzero(draws >= last)
+    is_tied = draws[arm, draw] == last[draw]
+    tied, above = (np.bincount(draw, flags, last.size) for flags in (is_tied, ~is_tied))
+    shares = np.where(is_tied, ((top - above) / tied)[draw], 1) * joint.weights[draw]
+    chances = np.bincount(np.flatnonzero(is_open)[arm], shares, is_open.size)
+    return np.minimum(chances, 1)
+
+
 def _against(joint: Any, means: np.ndarray, base: int, tail: float) -> dict[str, np.ndarray]:
     """Each arm's difference from the control, and that as a share of the control's mean."""
     draws, weights = joint.draws, joint.weights
@@ -136,7 +174,7 @@ def _against(joint: Any, means: np.ndarray, base: int, tail: float) -> dict[str,
 
 def _of_belief(
     belief: Belief, key: Array, x: Array | None, available: Array | None, tail: float, count: int
-) -> tuple[tuple[Array, ...], Joint]:
+) -> tuple[dict[str, Array], Joint]:
     context = Context(jnp.int32(0), x)
     joint = belief.many_draws(threefry.wrap(key), context, count)
     arms, best = belief.marginals(context).refined(joint), None
@@ -146,21 +184,20 @@ def _of_belief(
     return _columns(arms, joint, best, available, tail), joint
 
 
-def _of_draws(
-    joint: Joint, available: Array | None, tail: float
-) -> tuple[tuple[Array, ...], Joint]:
+def _of_draws(joint: Joint, available: Array | None, tail: float) -> tuple[dict[str, Array], Joint]:
     return _columns(Draws(*joint), joint, None, available, tail), joint
 
 
 def _columns(
     arms: Marginals, joint: Joint, best: Array | None, available: Array | None, tail: float
-) -> tuple[Array, ...]:
-    """Mean, sd, interval, chance of being `best` and expected loss: exact, or else from draws."""
+) -> dict[str, Array]:
+    """Mean, sd, chance of being `best` and expected loss; and the interval, if it is exact."""
     sampled, contest = Draws(*joint), joint.among(available)
-    quantiles = arms if arms.has_exact_quantiles else sampled
-    lower, upper = jax.vmap(quantiles.upper)(jnp.array([1 - tail, tail]))
     best = contest.wins().sum(axis=1) if best is None else best
     loss = (jnp.maximum(contest.draws.max(axis=0) - joint.draws, 0) * joint.weights).sum(axis=1)
     if joint.weights.size < FEWEST_DRAWS:  # exact means make up for the few draws
         loss = jnp.maximum(loss + sampled.mean() - arms.mean(), 0)
-    return arms.mean(), arms.sd(), lower, upper, best, loss
+    columns = {"mean": arms.mean(), "sd": arms.sd(), "prob_best": best, "expected_loss": loss}
+    if arms.has_exact_quantiles:
+        columns["lower"], columns["upper"] = _ends(arms, tail)
+    return columns

@@ -1,5 +1,6 @@
 """Plots of labelled arrays. Importing this loads Matplotlib."""
 
+from bayesbandit.plots.calibrations import ranks
 from bayesbandit.plots.estimates import forest
 from bayesbandit.plots.experiments import allocation, history
 from bayesbandit.plots.posteriors import posteriors
@@ -16,5 +17,6 @@ __all__ = [
     "optimistic_set",
     "posteriors",
     "pulls",
+    "ranks",
     "trials",
 ]

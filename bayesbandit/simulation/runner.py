@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from bayesbandit.backend import lanes, threefry
+from bayesbandit.backend.progress import Progress
 from bayesbandit.core import Environment, Policy, Rows, Space
 from bayesbandit.inference.weighted import check_densities
 from bayesbandit.simulation import loop
 from bayesbandit.simulation.devices import Devices
 from bayesbandit.simulation.loop import Plan, State
-from bayesbandit.simulation.progress import Progress
 from bayesbandit.simulation.watching import Watches
 from bayesbandit.storage import checkpoints, identity
 from bayesbandit.storage.checkpoints import Arrays, Checkpoint
@@ -255,7 +255,8 @@ def play(runs: list[Run], workers: int, progress: bool | None) -> None:
         ((run, block) for run in runs for block in run.blocks()), key=lambda pair: pair[1].start
     )
     total, saves = sum(len(block) * run.steps for run, block in blocks), bool(runs[0].checkpoint)
-    with closing(Progress(progress, total, lambda: sum(run.done for run in runs))) as bar:
+    bar = Progress(progress, "Simulating", total, lambda: sum(run.done for run in runs))
+    with closing(bar):
         if len(blocks) == 1 and not saves:  # a thread would double a small study's time
             blocks[0][0].play_block(blocks[0][1], bar.refresh)
             return

@@ -87,7 +87,7 @@ class Coordinates(Component):
         sizes = {site.name: site.shape for site in program.latents}
         jax.eval_shape(lambda program: [program.run_prior(value_of)][:0], program)
         priors = {n: form for n, form in (forms.site_forms(program) or {}).items() if n in sizes}
-        correlated = {n for n, form in priors.items() if form.family is dist.MultivariateNormal}
+        correlated = {n for n, form in priors.items() if form.family in _CORRELATED}
         hierarchical = {
             name
             for name, form in priors.items()
@@ -137,7 +137,7 @@ class Coordinates(Component):
             stretch = transform.log_abs_det_jacobian(free, value).sum()
             jacobians[name] = stretch + standard.log_jacobian(free)
             prior = distributions.unwrapped(site["fn"], masks=True)
-            if isinstance(standard, _Triangular):
+            if isinstance(standard, _Triangular) and type(prior) is dist.MultivariateNormal:
                 densities[name] = dist.Normal().log_prob(framed[name]).sum()
             elif type(prior) in _FREE_DENSITIES:
                 density = _FREE_DENSITIES[type(prior)](prior, free).sum()
@@ -201,12 +201,40 @@ class _Triangular(NamedTuple):
         return jnp.broadcast_to(jnp.log(diagonal), free.shape).sum()
 
 
+class _Walk(NamedTuple):
+    """Standardises each entry as a `step` from `pull` times the entry before it."""
+
+    step: _Affine
+    pull: Array
+
+    def forward(self, framed: Array) -> Array:
+        def walk(before: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+            return (own[0] + own[1] * before,) * 2
+
+        steps, pulls = (jnp.moveaxis(a, -1, 0) for a in (self.step.forward(framed), self.pull))
+        return jnp.moveaxis(lax.scan(walk, jnp.zeros_like(steps[0]), (steps, pulls))[1], 0, -1)
+
+    def inverse(self, free: Array) -> Array:
+        before = jnp.concatenate([jnp.zeros_like(free[..., :1]), free[..., :-1]], axis=-1)
+        return self.step.inverse(free - self.pull * before)
+
+    def log_jacobian(self, free: Array) -> Array:
+        return self.step.log_jacobian(free)
+
+
 def _standardiser(prior: Any, precision: Array, slope: Array) -> Any:
-    if type(prior) is dist.MultivariateNormal:
+    if type(prior) in _CORRELATED:
         return _Triangular(prior.loc, prior.scale_tril)
     loc, scale = _STANDARDISERS[type(prior)](prior)
-    scale = scale * lax.rsqrt(1 + precision * scale**2)
-    return _Affine(loc + (slope - precision * loc) * scale**2, scale)
+    narrowed = scale * lax.rsqrt(1 + precision * scale**2)
+    entries = _Affine(loc + (slope - precision * loc) * narrowed**2, narrowed)
+    if type(prior) is dist.GaussianRandomWalk:
+        return _Walk(entries, 1 / (1 + precision * scale**2))
+    return entries
+
+
+def _vector_scale(prior: Any) -> tuple[float, Array]:
+    return 0.0, jnp.expand_dims(prior.scale, tuple(range(-prior.event_dim, 0)))
 
 
 def _log_gamma_variance(shape: Array) -> Array:
@@ -235,14 +263,32 @@ _FREE_DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
     dist.Gamma: _log_gamma_density,
 }
 
+_CORRELATED = (dist.MultivariateNormal, dist.MultivariateStudentT)
+
 # Roughly the location and scale of each family's unconstrained value.
 _STANDARDISERS: dict[type, Callable[[Any], tuple[Any, Any]]] = {
     **dict.fromkeys(
-        (dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic),
+        (
+            dist.Normal,
+            dist.LogNormal,
+            dist.StudentT,
+            dist.Cauchy,
+            dist.Laplace,
+            dist.Logistic,
+            dist.Gumbel,
+            dist.SoftLaplace,
+            dist.AsymmetricLaplace,
+        ),
         lambda prior: (prior.loc, prior.scale),
     ),
     **dict.fromkeys((dist.HalfNormal, dist.HalfCauchy), lambda prior: (jnp.log(prior.scale), 1.0)),
     **dict.fromkeys((dist.Beta, dist.BetaProportion), _beta_odds),
+    **dict.fromkeys((dist.GaussianRandomWalk, dist.ZeroSumNormal), _vector_scale),
+    dist.Weibull: lambda prior: (jnp.log(prior.scale), 1 / prior.concentration),
+    dist.InverseGamma: lambda prior: (
+        jnp.log(prior.rate / prior.concentration),
+        jnp.sqrt(_log_gamma_variance(prior.concentration)),
+    ),
     dist.Exponential: lambda prior: (-jnp.log(prior.rate), 1.0),
     dist.Gamma: lambda prior: (
         jnp.log(prior.concentration / prior.rate),

@@ -15,7 +15,6 @@ from bayesbandit.tracing import distributions
 from bayesbandit.tracing.program import Latents, ModelError, Program, log_density, plausible
 
 _KEY = "numpyro.prng_key()"
-_PROBES = 64
 _CENSORED = (
     dist.LeftCensoredDistribution,
     dist.RightCensoredDistribution,
@@ -107,11 +106,10 @@ def check_effects(program: Program) -> None:
             )
 
 
-def misdrawn_sites(program: Program, key: Array, latents: Latents, x: Array | None) -> Array:
-    """Which `likelihood_sites` draw rewards from another density than they are fitted with."""
-    arm = jnp.arange(_PROBES, dtype="int32") % program.arms
-    x = None if x is None else x[arm]
-    rewards = program.by_site(program.sample_reward(key, latents, arm, x))
+def misdrawn_sites(
+    program: Program, latents: Latents, arm: Array, x: Array | None, rewards: dict[str, Array]
+) -> Array:
+    """Which `likelihood_sites` drew these rewards from another density than fits them."""
     fitted = program.sites(latents, arm, x, rewards)
     drawn = program.sites(latents | {name: fitted[name]["value"] for name in rewards}, arm, x)
 

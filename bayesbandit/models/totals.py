@@ -1,12 +1,14 @@
-"""Daily totals, and the weighted rows that have the same likelihood."""
+"""Totals of rewards, and the weighted rows that have the same likelihood."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
 
 from bayesbandit.core import Support
-from bayesbandit.data import tables
+from bayesbandit.data import labelling, tables
+from bayesbandit.data.labelling import Labels
 from bayesbandit.models.binding import Binding
 
 _COUNT = Support(0, 1e15, integer=True)
@@ -18,6 +20,18 @@ _LINEAR_IN_COUNTS = (
     dist.BinomialProbs,
     dist.BinomialLogits,
 )
+
+
+def in_order(given: dict[str, Any], arm: np.ndarray, labels: Labels) -> dict[str, Any]:
+    """The totals, with any that are a dict by label in the order of the rows' arms."""
+    by_arm = {name: values for name, values in given.items() if isinstance(values, Mapping)}
+    listed = tuple(labels[position] for position in arm) if by_arm else ()
+    return given | {name: labelling.aligned(name, v, listed) for name, v in by_arm.items()}
+
+
+def check_one_part(sites: Sequence[str]) -> None:
+    if len(sites) > 1:
+        raise ValueError("Totals cannot stand for rewards with several parts. Give single rows.")
 
 
 def read(given: dict[str, Any], support: Support) -> dict[str, np.ndarray]:
@@ -59,8 +73,8 @@ def read(given: dict[str, Any], support: Support) -> dict[str, np.ndarray]:
         variance[(variance == 0) & ~support.contains(mean)] = np.nan
     else:
         raise TypeError(
-            "update takes rewards, or trials= and successes=, or count=, mean= and variance=, but "
-            f"it was given {' and '.join(given) or 'none of them'}."
+            "Give rewards, or trials= and successes=, or count=, mean= and variance=, but "
+            f"this call has {' and '.join(given) or 'none of them'}."
         )
     columns = {"count": count, "reward": mean[:, None], "variance": variance, "row": row}
     return {name: values[count > 0] for name, values in columns.items()}

@@ -1,4 +1,4 @@
-"""A progress bar that appears only when a study turns out to be long."""
+"""A progress bar that appears only when a job turns out to be long."""
 
 import time
 from collections.abc import Callable
@@ -11,8 +11,10 @@ _LAYOUT = "{l_bar}{bar}| {elapsed}<{remaining}"
 class Progress:
     """`wanted` forces the bar on or off. One that was not asked for is erased at the end."""
 
-    def __init__(self, wanted: bool | None, total: int, done: Callable[[], int]) -> None:
-        self._wanted, self._total, self._done = wanted, total, done
+    def __init__(
+        self, wanted: bool | None, title: str, total: int, done: Callable[[], int]
+    ) -> None:
+        self._wanted, self._title, self._total, self._done = wanted, title, total, done
         self._began = time.perf_counter()
         self._bar: Any = None
 
@@ -23,7 +25,7 @@ class Progress:
             from tqdm import tqdm
 
             stays = bool(self._wanted)
-            self._bar = tqdm(total=self._total, desc="Simulating", leave=stays, bar_format=_LAYOUT)
+            self._bar = tqdm(total=self._total, desc=self._title, leave=stays, bar_format=_LAYOUT)
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
 
