@@ -12,7 +12,7 @@ import pandas as pd
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Belief, Policy, Rows, total_cost
 from bayesbandit.data import checks
-from bayesbandit.inference import SVI, FitWarning, modes
+from bayesbandit.inference import SVI, FitWarning, automatic, modes
 from bayesbandit.inference.particles import Particles
 from bayesbandit.inference.weighted import broken_densities, check_densities
 
@@ -88,14 +88,15 @@ def absorb(fitted: Fitted, rows: Rows, keys: Keys) -> tuple[Fitted, list[str]]:
     # Early instalments are cheap, and bring the particles close before all rows count.
     ends: list[int] = [size]
     small = 2 * max(_FIRST_INSTALMENT, int(beliefs[0].history.filled))
-    while beliefs[0].engine.benefits_from_instalments and ends[0] > small:
+    is_gradual = beliefs[0].engine.benefits_from_instalments
+    while is_gradual and ends[0] > small and not automatic.why_chains(beliefs[0], size):
         ends.insert(0, ends[0] // _GROWTH)
     fitted = _each(fitted, lambda belief: belief.with_room(size))
     rows = padded(rows, padded_size(size, 16, _FEWEST_ROWS))
     position: Any = np.arange(rows.valid.size)
     for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         piece = rows._replace(valid=(position >= start) & (position < end))
-        fitted = _checked(_update(fitted, keys(4, number), piece))
+        fitted = _after(fitted, keys(4, number), piece)
     fitted, troubles = _at_best_mode(fitted, rows._replace(valid=position < 0), keys)
     return fitted, troubles + _troubles(fitted)
 
@@ -127,6 +128,11 @@ def sampler_report(belief: Belief) -> tuple[int, dict[str, np.ndarray]]:
     statistics = belief.engine.statistics(belief.state) if belief.history.filled else {}
     statistics = statistics | {"lp": lanes.jit(Particles.log_densities)(belief)}
     return belief.engine.count_chains(), jax.device_get(statistics)
+
+
+def why_chains(belief: Belief) -> str | None:
+    """Why "auto" has left SMC for Hamiltonian chains, if it has."""
+    return automatic.why_chains(belief) if isinstance(belief, Particles) else None
 
 
 def warn(model: str, troubles: list[str]) -> None:
@@ -161,8 +167,15 @@ def _at_best_mode(fitted: Fitted, blank: Rows, keys: Keys) -> tuple[Fitted, list
 
 def _refitted(fitted: Fitted, blank: Rows, keys: Keys) -> Fitted:
     """Refit the beliefs that demand it."""
-    refitted = _checked(_update(fitted, keys(5, 0), blank))
+    refitted = _after(fitted, keys(5, 0), blank)
     return _each(refitted, lambda belief: belief.replace(demanded=np.asarray(False)))
+
+
+def _after(fitted: Fitted, key: np.ndarray, rows: Rows) -> Fitted:
+    """One update, and any refit that it leaves to chains."""
+    deferring = _each(fitted, partial(automatic.deferring, new_rows=int(rows.valid.sum())))
+    updated = _checked(_update(deferring, key, rows))
+    return _checked(_each(updated, partial(automatic.caught_up, key=key)))
 
 
 def _troubles(fitted: Fitted) -> list[str]:

@@ -41,7 +41,7 @@ class History(NamedTuple):
     counts: Leaf
     filled: Leaf
     recent: Leaf
-    oldest: Array | None = None
+    oldest: Leaf = None
 
     @classmethod
     def empty(cls, program: Program, rows: int) -> "History":
@@ -66,9 +66,9 @@ class History(NamedTuple):
     def add(self, columns: Columns, weights: Array) -> tuple["History", Array]:
         """The longer history, and the slot `[N]` of each row. Rows of weight 0 are left out."""
         if weights.size == 1:
-            history, slot = _add_row(self, jax.tree.map(lambda c: c[0], (columns, weights)))
+            history, slot = _add_row(self, *jax.tree.map(lambda c: c[0], (columns, weights)))
             return history, slot[None]
-        return lax.scan(_add_row, self, (columns, weights))
+        return _add_rows(self, columns, weights)
 
     def chunk(self, start: Array, size: int, weights: Array) -> tuple[Columns, Array]:
         """Rows from `start`, with their `weights`. Copies of a real row stand in for padding."""
@@ -82,17 +82,54 @@ def _room_for(rows: int) -> int:
     return 2 ** max(10, (rows - 1).bit_length()) + LONGEST_CHUNK + 1
 
 
-def _add_row(history: History, weighted: tuple[Columns, Array]) -> tuple[History, Array]:
-    row, weight = weighted
+def _add_rows(history: History, rows: Columns, weights: Array) -> tuple[History, Array]:
+    number, counts, recent = jnp.arange(weights.size, dtype="int32"), weights > 0, history.recent
+    twin, earlier, is_old = number, number, jnp.zeros_like(counts)
+    if recent is not None:
+        code = _hash(rows) % recent.size
+        earlier = recent[code]
+        is_old = _equals(history.columns, earlier, rows) & (earlier < history.filled)
+        claims = jnp.where(counts & ~is_old, number, weights.size - 1)
+        first = jnp.full_like(recent, weights.size - 1).at[code].min(claims)[code]
+        twin = jnp.where(_equals(rows, first, rows) & counts[first], first, number)
+    is_new = counts & ~is_old & (twin == number)
+    after = history.filled + jnp.cumsum(is_new, dtype="int32")
+    slots = jnp.where(is_old, earlier, (after - is_new)[twin])
+    written = jnp.where(is_new, slots, history.counts.size)
+    columns = jax.tree.map(
+        lambda column, new: (
+            jnp.asarray(column).at[written].set(new.astype(column.dtype), mode="drop")
+        ),
+        history.columns,
+        rows,
+    )
+    if recent is not None:
+        recent = (
+            jnp.asarray(recent).at[jnp.where(is_new, code, recent.size)].max(slots, mode="drop")
+        )
+    total = jnp.asarray(history.counts).at[slots].add(weights.astype(history.counts.dtype))
+    return History(columns, total, after[-1], recent, history.oldest), slots
+
+
+def _hash(rows: Columns) -> Array:
+    code = rows.arm
+    for reward in rows.reward.values():
+        code = code * _VALUES_PER_ARM + reward.astype("int32")
+    return code
+
+
+def _equals(columns: Columns, index: Array, rows: Columns) -> Array:
+    same = jax.tree.map(lambda column, new: column[index] == new, columns, rows)
+    return jnp.stack(jax.tree.leaves(same)).all(axis=0)
+
+
+def _add_row(history: History, row: Columns, weight: Array) -> tuple[History, Array]:
+    """`_add_rows` for one row, which a simulation's loop can do in place."""
     slot, recent = history.filled, history.recent
     if recent is not None:
-        code = row.arm
-        for reward in row.reward.values():
-            code = code * _VALUES_PER_ARM + reward.astype("int32")
-        code %= recent.size
+        code = _hash(row) % recent.size
         earlier = recent[code]
-        same = jax.tree.map(lambda column, new: column[earlier] == new, history.columns, row)
-        slot = jnp.where(jnp.stack(jax.tree.leaves(same)).all() & (earlier < slot), earlier, slot)
+        slot = jnp.where(_equals(history.columns, earlier, row) & (earlier < slot), earlier, slot)
         recent = recent.at[code].set(jnp.where(weight > 0, slot, earlier))
 
     def put(column: Array, value: Array) -> Array:

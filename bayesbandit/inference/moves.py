@@ -1,6 +1,7 @@
 """Hamiltonian moves for a whole cloud, tuned from the cloud itself."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -27,7 +28,7 @@ class Moved(NamedTuple):
     mixed: Array
 
 
-class _Particles(NamedTuple):
+class Evaluated(NamedTuple):
     """Positions, with the log density and its gradient at each."""
 
     position: Array
@@ -38,7 +39,7 @@ class _Particles(NamedTuple):
 class _Progress(NamedTuple):
     """The state of the loop over moves."""
 
-    particles: _Particles
+    particles: Evaluated
     step_size: Array
     moves: Array
     mixed: Array
@@ -56,27 +57,28 @@ def rejuvenate(
     longest = jnp.where(careful, step_size, _DURATION / 2)
     coordinates, (pick_key, move_key) = target.coordinates, random.split(key)
     positions = cloud.positions[:, cloud.resampled(pick_key)]
-    frame = _fitted_frame(target, positions)
+    frame = fitted_frame(target, positions)
     start = over_particles(lambda position: coordinates.at(position, frame).framed, positions)
     root = _covariance_root(start)
     noise = 2 / jnp.sqrt(start.shape[1])
 
-    def evaluate(position: Array) -> _Particles:
+    def evaluate(position: Array) -> Evaluated:
         density, gradient = over_particles(lambda p: target.value_and_grad(p, frame), position)
-        return _Particles(position, density, _times(root.T, gradient))
+        return Evaluated(position, density, _times(root.T, gradient))
 
     def move(progress: _Progress) -> _Progress:
         # Move 0 goes nowhere: it fills in the densities, so that `evaluate` is compiled only once.
         real, before = progress.moves > 0, progress.particles
         steps = jnp.clip(jnp.round(_DURATION / progress.step_size), 1, _MOST_STEPS).astype("int32")
-        after, acceptance = _hamiltonian(
+        after, chances = hamiltonian(
             jax.random.fold_in(move_key, progress.moves),
             evaluate,
-            root,
+            partial(_times, root),
             before,
             progress.step_size * real,
             jnp.where(real, steps, 1),
         )
+        acceptance = chances.mean()
         change = jnp.where(acceptance < 0.1, 0.25, jnp.exp(1.5 * (acceptance - _ACCEPTANCE)))
         drift = jnp.abs((after.position - before.position).mean(axis=1)) / after.position.std(
             axis=1
@@ -90,7 +92,7 @@ def rejuvenate(
         next_size = jnp.clip(progress.step_size * jnp.where(real, change, 1), 1e-6, longest)
         return _Progress(after, next_size, progress.moves + 1, mixed)
 
-    unknown = _Particles(start, jnp.full(start.shape[1], -jnp.inf), jnp.zeros_like(start))
+    unknown = Evaluated(start, jnp.full(start.shape[1], -jnp.inf), jnp.zeros_like(start))
     last = lax.while_loop(
         lambda progress: ~progress.mixed & (progress.moves <= _MOST_MOVES),
         move,
@@ -101,25 +103,25 @@ def rejuvenate(
     return Moved(positions, last.step_size, last.mixed)
 
 
-def _hamiltonian(
+def hamiltonian(
     key: Array,
-    evaluate: Callable[[Array], _Particles],
-    root: Array,
-    start: _Particles,
+    evaluate: Callable[[Array], Evaluated],
+    velocity: Callable[[Array], Array],
+    start: Evaluated,
     step_size: Array,
     steps: Array,
-) -> tuple[_Particles, Array]:
-    """One Metropolis-adjusted trajectory for each particle, and the mean chance of accepting."""
+) -> tuple[Evaluated, Array]:
+    """One Metropolis-adjusted trajectory for each particle, and its chance of being accepted."""
     momentum_key, size_key, accept_key = random.split(key, 3)
     momentum = random.normal(momentum_key, start.position.shape)
     # Sizes vary, mostly a little but sometimes a lot, to free particles in tight corners.
     jitter = random.uniform(size_key, start.density.shape)
     size = step_size * jnp.where(jitter < 0.1, (10 * jitter) ** 2 * 0.7, 0.6 + 0.8 * jitter)
 
-    def leap(_: int, state: tuple[_Particles, Array]) -> tuple[_Particles, Array]:
+    def leap(_: int, state: tuple[Evaluated, Array]) -> tuple[Evaluated, Array]:
         particles, momentum = state
         momentum = momentum + size / 2 * particles.gradient
-        particles = evaluate(particles.position + size * _times(root, momentum))
+        particles = evaluate(particles.position + size * velocity(momentum))
         return particles, momentum + size / 2 * particles.gradient
 
     end, last_momentum = lax.fori_loop(0, steps, leap, (start, momentum))
@@ -129,10 +131,10 @@ def _hamiltonian(
         jnp.isfinite(end.density) & ~jnp.isnan(gain), jnp.exp(jnp.minimum(gain, 0)), 0
     )
     accepted = random.uniform(accept_key, chance.shape) < chance
-    return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), end, start), chance.mean()
+    return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), end, start), chance
 
 
-def _fitted_frame(target: Target, positions: Array) -> Frame:
+def fitted_frame(target: Target, positions: Array) -> Frame:
     """Regress the likelihood's gradient on each coordinate, across the particles."""
     if not target.coordinates.has_hierarchy:
         return Frame.non_centred(len(positions))

@@ -21,6 +21,7 @@ from bayesbandit.inference.engine import (
     non_centred,
     robust_spread,
 )
+from bayesbandit.inference.history import LONGEST_CHUNK
 from bayesbandit.inference.target import Target
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 
@@ -115,7 +116,9 @@ class NUTS(Engine):
         coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
         previous = non_centred(coordinates, cloud.positions)
         (dimension, size), length = previous.shape, previous.shape[1] // self.chains
-        begin, step = hmc(lambda vector: -target.log_density(vector, frame, lone=True), algo="NUTS")
+        begin, step = hmc(
+            lambda vector: -target.log_density(vector, frame, LONGEST_CHUNK), algo="NUTS"
+        )
 
         def run(attempt: _Attempt) -> _Attempt:
             variance = robust_spread(attempt.draws)[1] ** 2

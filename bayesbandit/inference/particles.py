@@ -1,7 +1,10 @@
 """A posterior held as weighted draws, which an engine refreshes when the weights wear thin."""
 
-from typing import Any, Self
+import operator
+from functools import reduce
+from typing import Any, Literal, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,6 +41,8 @@ class Particles(WeightedDraws):
         log likelihood at each draw.
     search
         With real data, the state of the search for another mode.
+    deferral
+        If set, an update only says that a refit is `demanded`. If "unweighed", it always does.
     """
 
     program: Program
@@ -54,6 +59,7 @@ class Particles(WeightedDraws):
     kept: Array
     evidence: Array
     search: ModeSearch
+    deferral: Literal["weighed", "unweighed"] | None = eqx.field(static=True, default=None)
 
     def __init__(self, coordinates: Coordinates, engine: Engine, rows: int) -> None:
         """The prior, with room for `rows` rows. `reset` draws its cloud."""
@@ -114,6 +120,10 @@ class Particles(WeightedDraws):
             )
         belief = self.replace(history=history, pending=self.pending + weights.sum())
 
+        if self.deferral == "unweighed":
+            kept = jnp.ones_like(self.kept) if fades else None
+            return belief.replace(demanded=jnp.asarray(True), kept=kept)
+
         def news(lost: Any) -> Target:
             return belief._target(jnp.zeros_like(history.counts).at[slots].add(weights) - lost, 0.0)
 
@@ -129,7 +139,7 @@ class Particles(WeightedDraws):
         belief = belief._absorb(key, lambda: news(lost), change, self.demanded)
         evidence = lax.cond(
             belief.counts["refits"] > self.counts["refits"],
-            lambda: belief._row_evidence(),
+            lambda: belief.row_evidence(),
             lambda: self.evidence + change.sum(axis=0),
         )
         return belief.replace(kept=jnp.ones_like(self.kept), evidence=evidence)
@@ -137,7 +147,7 @@ class Particles(WeightedDraws):
     def forget(self, factor: Array) -> Self:
         if self.kept is None:
             history = self.history._replace(oldest=jnp.int32(0))
-            return self.replace(kept=factor, evidence=self._row_evidence(), history=history)
+            return self.replace(kept=factor, evidence=self.row_evidence(), history=history)
         return self.replace(kept=factor * self.kept)
 
     def diagnostics(self) -> dict[str, Array]:
@@ -163,6 +173,20 @@ class Particles(WeightedDraws):
 
         return over_particles(density, self.cloud.positions)
 
+    def counts_after(self, troubles: dict[str, Any]) -> dict[str, Any]:
+        """The `counts`, with one more refit."""
+        added = {"refits": np.int32(1), "poor_fits": reduce(operator.or_, troubles.values())}
+        return {name: count + (added | troubles)[name] for name, count in self.counts.items()}
+
+    def with_faults_marked(self) -> Self:
+        """This belief, once its density is known not to be finite at any draw."""
+        terms = over_particles(self.target.evidence, self.cloud.positions)
+        marked = self._noting_faults(self._evidence_sites, terms)[0]
+        first = self._evidence_sites[0]  # takes the blame if only a gradient is at fault
+        return marked.replace(
+            broken=marked.broken | {first: marked.broken[first] | ~marked._is_broken}
+        )
+
     @property
     def target(self) -> Target:
         """The posterior density, given all the rows."""
@@ -172,7 +196,7 @@ class Particles(WeightedDraws):
     def _evidence_sites(self) -> tuple[str, ...]:
         return self.program.likelihood_sites + self.program.factors
 
-    def _row_evidence(self) -> Array:
+    def row_evidence(self) -> Array:
         rows = self._target(self.history.counts, 0.0)
         return over_particles(lambda p: rows.evidence(p).sum(), self.cloud.positions)
 
@@ -189,14 +213,14 @@ class Particles(WeightedDraws):
         else:
             kept, due = self.cloud, self.pending >= self.engine.refit_every
         due = (due | demanded) & ~belief._is_broken
+        if self.deferral:
+            return belief.replace(cloud=kept, demanded=due)
 
         def refit() -> tuple[Fit, Any]:
             fit = self.engine.refit(
                 key, self.state, self.target, self.cloud, Unabsorbed(news(), gain, demanded)
             )
-            poor = jnp.stack([*fit.troubles.values()]).any()
-            added = {"refits": np.int32(1), "poor_fits": poor, **fit.troubles}
-            return fit, {name: count + added[name] for name, count in self.counts.items()}
+            return fit, self.counts_after(fit.troubles)
 
         fit, counts = lax.cond(
             due, refit, lambda: (Fit(kept, self.state, self.latest), self.counts)

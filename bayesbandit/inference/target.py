@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from bayesbandit.backend.staging import Stages, stage
+from bayesbandit.core.component import Leaf
 from bayesbandit.inference.history import LONGEST_CHUNK, Columns, History
 from bayesbandit.tracing import Latents, Program
 from bayesbandit.tracing.coordinates import Coordinates, Frame, Point
 
-CLOUD_CHUNK = 31  # rows evaluated at once for many particles; a lone position takes LONGEST_CHUNK
+CLOUD_CHUNK = 31  # rows evaluated at once for many particles
 
 
 def weighted_likelihood(
@@ -31,8 +33,12 @@ class Target(NamedTuple):
 
     coordinates: Coordinates
     history: History
-    weights: Array
+    weights: Leaf
     factor_weight: Array
+
+    def padded(self, chunk: int) -> "Target":
+        """The same density, with room for a `chunk` that is longer than `LONGEST_CHUNK`."""
+        return self._replace(weights=np.pad(self.weights, (0, chunk)))
 
     def evidence(self, position: Array, first_row: Any = 0) -> Array:
         """The log of all that multiplies the prior, by site: the likelihood's, then the factors."""
@@ -44,20 +50,20 @@ class Target(NamedTuple):
         return jnp.concatenate([total, self._factors(point)])
 
     def value_and_grad(
-        self, framed: Array, frame: Frame, lone: bool = False
+        self, framed: Array, frame: Frame, chunk: int | None = None
     ) -> tuple[Array, Array]:
-        """The log density in a frame's coordinates. `lone` says that particles are not mapped."""
+        """The log density in a frame's coordinates. Few particles want a longer `chunk` of rows."""
 
         def prior(framed: Array) -> tuple[Latents, Array]:
             point = self.coordinates.at_framed(framed, frame)
             return point.latents, point.log_priors.sum() + self._factors(point).sum()
 
-        return self._with_likelihood(prior, framed, LONGEST_CHUNK if lone else self._chunk)
+        return self._with_likelihood(prior, framed, chunk or self._chunk)
 
-    def log_density(self, framed: Array, frame: Frame, lone: bool = False) -> Array:
+    def log_density(self, framed: Array, frame: Frame, chunk: int | None = None) -> Array:
         """The same value, in a form that `jax.grad` can differentiate once."""
         fixed = lax.stop_gradient(framed)
-        value, gradient = self.value_and_grad(fixed, frame, lone)
+        value, gradient = self.value_and_grad(fixed, frame, chunk)
         return value + (jnp.where(jnp.isfinite(gradient), gradient, 0) * (framed - fixed)).sum()
 
     def likelihood_gradient(self, position: Array) -> Array:

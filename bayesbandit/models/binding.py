@@ -15,6 +15,7 @@ from bayesbandit.data.features import Wanted
 from bayesbandit.data.labelling import Labels
 from bayesbandit.data.schema import Schema
 from bayesbandit.inference import NUTS, SMC, SVI, Engine, Laplace
+from bayesbandit.inference.automatic import Automatic
 from bayesbandit.inference.particles import Particles
 from bayesbandit.inference.weighted import Hypotheses
 from bayesbandit.tracing import (
@@ -121,17 +122,19 @@ class Binding:
             raise ModelError(
                 f"{name} has a discrete latent, updated exactly. Use inference='auto'."
             )
-        return inference if isinstance(inference, Engine) else _ENGINES.get(inference, SMC)()
+        return inference if isinstance(inference, Engine) else _ENGINES.get(inference, Automatic)()
 
-    def describe(self, inference: Any) -> str:
+    def describe(self, inference: Any, why_chains: str | None = None) -> str:
         """The engine's name, and why it was chosen."""
         if not self.program.latents:
             return "no latents"
         engine = self.engine(inference)
         if engine is None:
             return f"conjugate ({self.proof.family})" if self.proof else "exact (finite hypotheses)"
-        reason = f"no exact update, as {self.obstacle}" if inference == "auto" else "as asked"
-        return f"{type(engine).__name__} ({reason})"
+        if inference != "auto":
+            return f"{type(engine).__name__} (as asked)"
+        reason = f"no exact update, as {self.obstacle}"
+        return f"HMC ({reason}; {why_chains})" if why_chains else f"SMC ({reason})"
 
     def belief(self, inference: Any, rows: int, thorough: bool) -> Belief:
         """The prior, with room for `rows` rows. A `thorough` one is sized for reporting."""

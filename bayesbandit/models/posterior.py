@@ -36,8 +36,6 @@ class Posterior:
     ----------
     labels
         The arms.
-    engine
-        How it was computed, and why.
     """
 
     def __init__(
@@ -51,7 +49,7 @@ class Posterior:
         counts: np.ndarray | None = None,
     ) -> None:
         """`belief` has seen `data`, or else rows that are known only by their `counts` by arm."""
-        self.labels, self.engine = binding.labels, binding.describe(inference)
+        self.labels = binding.labels
         self._model, self._inference, self._schedule = model, inference, Schedule()
         self._binding, self._belief, self._seed, self._updates = binding, belief, seed, 0
         program = binding.program
@@ -66,6 +64,11 @@ class Posterior:
             belief = binding.belief(inference, 0, thorough=True)
             belief = fitting.started(belief, threefry.key_words(seed, 0, 0, 0))
         return cls(model, binding, belief, inference, seed)
+
+    @property
+    def engine(self) -> str:
+        """How it was computed, and why."""
+        return self._binding.describe(self._inference, fitting.why_chains(self._belief))
 
     @property
     def data(self) -> Columns:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import betaln, gammaln
-from numpyro.distributions import biject_to
+from numpyro.distributions import biject_to, transforms
 
 from bayesbandit.core import Component
 from bayesbandit.tracing import distributions, forms
@@ -68,11 +68,13 @@ class Coordinates(Component):
     framed_sites: frozenset[str] = eqx.field(static=True)
     has_hierarchy: bool = eqx.field(static=True)
     """Whether a frame's numbers matter."""
+    bounded_sites: frozenset[str] = eqx.field(static=True, default=frozenset())
 
     @classmethod
     def of(cls, program: Program, frame_all: bool = False) -> "Coordinates":
         """Coordinates that frame the hierarchical and the correlated sites, or all sites."""
         shapes: dict[str, tuple[int, ...]] = {}
+        bounded = set()
 
         def value_of(site: dict[str, Any]) -> Array:
             if type(distributions.unwrapped(site["fn"])) is dist.ImproperUniform:
@@ -81,6 +83,8 @@ class Coordinates(Component):
                     "prior before there are data. Give it a proper one."
                 )
             transform = biject_to(distributions.base_support(site["fn"]))
+            if not isinstance(transform, transforms.IdentityTransform):
+                bounded.add(site["name"])
             shapes[site["name"]] = tuple(transform.inverse_shape(sizes[site["name"]]))
             return transform(jnp.zeros(shapes[site["name"]]))
 
@@ -95,7 +99,8 @@ class Coordinates(Component):
             and (frame_all or any(parameter.latent for parameter in form.parameters.values()))
         }
         ordered = tuple(shapes[site.name] for site in program.latents)
-        return cls(program, ordered, frozenset(correlated | hierarchical), bool(hierarchical))
+        framed = frozenset(correlated | hierarchical)
+        return cls(program, ordered, framed, bool(hierarchical), frozenset(bounded))
 
     @property
     def size(self) -> int:

@@ -159,7 +159,8 @@ def value_forms(
 
 
 def _is_literal(value: graph.Value) -> bool:
-    return value.constant is not None and value.aval.shape == ()
+    is_known = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
+    return is_known and value.aval.shape == ()
 
 
 def _propagate(operation: graph.Operation, forms: list[Form], rows: int) -> Form:

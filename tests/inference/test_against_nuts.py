@@ -8,6 +8,7 @@ import pytest
 
 import bayesbandit as bb
 from bayesbandit.backend import lanes
+from bayesbandit.inference import automatic
 from tests import zoo
 
 
@@ -36,6 +37,17 @@ def test_models(name):
             posterior = zoo.one_by_one(model, data)
         assert_close(posterior, data, reference)
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", zoo.CASES)
+@pytest.mark.slow
+def test_models_by_chains(name, monkeypatch):
+    monkeypatch.setattr(automatic, "_MANY_LATENTS", 0)
+    for far in (False, True):
+        model, data, reference = zoo.prepared(name, far)
+        posterior = model.fit(*data.rows(slice(None)))
+        assert posterior.engine.startswith("HMC")
+        assert_close(posterior, data, reference)
 
 
 @pytest.mark.slow

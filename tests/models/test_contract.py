@@ -210,3 +210,11 @@ def test_a_misspelt_expected_reward_is_refused():
 
     with pytest.raises(bb.ModelError, match="would be ignored"):
         bb.Model(function, 3)
+
+
+def test_a_latent_may_be_a_power():
+    def model(arm, reward=None):
+        hill = numpyro.sample("hill", dist.LogNormal())
+        numpyro.sample("reward", dist.Normal((arm + 1.0) ** hill, 1), obs=reward)
+
+    assert "SMC" in repr(bb.Model(model, 3))

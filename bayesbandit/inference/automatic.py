@@ -1,0 +1,79 @@
+"""The engine behind "auto": SMC, which hands real data's large refits to Hamiltonian chains."""
+
+import math
+from typing import Self
+
+import jax
+import numpy as np
+
+from bayesbandit.backend import lanes
+from bayesbandit.inference import chains
+from bayesbandit.inference.engine import Cloud
+from bayesbandit.inference.particles import Particles
+from bayesbandit.inference.smc import SMC
+
+_MANY_LATENTS, _FEW_ROWS, _MANY_ROWS = 100, 64, 1000
+_VAGUE = 30  # between the prior's 16% and 84% points, for a logarithm or log-odds
+_DRAWS, _FEWER_DRAWS, _COSTLY = 2048, 1024, 4000  # fewer beyond this many latents and rows
+
+
+class Automatic(SMC):
+    """SMC that nobody asked for by name."""
+
+    def sized(self, dimension: int, thorough: bool) -> Self:
+        sized = SMC.sized(self, dimension, thorough)
+        return sized.replace(draws=_FEWER_DRAWS) if dimension > _COSTLY else sized
+
+
+def why_chains(belief: Particles, new_rows: int = 0) -> str | None:
+    """What makes SMC too slow for a belief about real data, if anything does."""
+    if not isinstance(belief.engine, Automatic) or belief.search is None:
+        return None
+    coordinates, rows = belief.coordinates, int(belief.history.filled) + new_rows
+    if coordinates.size > _MANY_LATENTS:
+        return f"{coordinates.size:,} latents are too many for SMC"
+    if rows > _MANY_ROWS:
+        return f"{rows:,} distinct rows are too many for SMC"
+    low, _, high = belief.search.prior
+    sites = [site.name for site in belief.program.latents]
+    names = np.repeat(sites, [math.prod(shape) for shape in coordinates.shapes])
+    vague = [name for name in names[high - low > _VAGUE] if name in coordinates.bounded_sites]
+    return f"the prior of {str(vague[0])!r} is too vague for SMC" if vague else None
+
+
+def deferring(belief: Particles, new_rows: int) -> Particles:
+    """The belief, set to leave its next refit to `caught_up` if that is one for chains."""
+    if why_chains(belief, new_rows) is None:
+        return belief
+    is_hopeless = new_rows > max(_FEW_ROWS, belief.history.counts.sum())
+    return belief.replace(deferral="unweighed" if is_hopeless else "weighed")
+
+
+def caught_up(belief: Particles, key: np.ndarray) -> Particles:
+    """The belief after any refit that its last update deferred."""
+    if belief.deferral is None:
+        return belief
+    belief = belief.replace(deferral=None)
+    if not belief.demanded:
+        return belief
+    is_large = belief.coordinates.size + belief.history.filled > _COSTLY
+    draws, is_near = _FEWER_DRAWS if is_large else _DRAWS, bool(belief.counts["refits"])
+    try:
+        positions, mixed = chains.sample(key, belief.target, belief.cloud.positions, draws, is_near)
+    except chains.NoStart:
+        return jax.device_get(_explained(belief))
+    troubles = {"collapsed": np.asarray(False), "unmixed": np.asarray(not mixed)}
+    refitted = belief.replace(
+        cloud=Cloud(positions, np.zeros_like(positions[0])),
+        latest=troubles,
+        counts=belief.counts_after(troubles),
+        pending=np.zeros(()),
+        demanded=np.asarray(False),
+    )
+    if belief.kept is None:
+        return refitted
+    return refitted.replace(evidence=np.asarray(_row_evidence(refitted)))
+
+
+_explained = lanes.jit(Particles.with_faults_marked, effort="some")
+_row_evidence = lanes.jit(Particles.row_evidence)

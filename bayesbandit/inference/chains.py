@@ -1,0 +1,270 @@
+"""Hamiltonian chains for large fits. They tune each other, and Python steers them.
+
+Only single moves are compiled, so a fit can show its progress and be interrupted.
+"""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpyro.diagnostics import effective_sample_size
+
+from bayesbandit.backend import lanes, machine, plain, threefry
+from bayesbandit.backend.progress import Progress
+from bayesbandit.core.component import Leaf
+from bayesbandit.inference import condensing, moves
+from bayesbandit.inference.metric import Metric
+from bayesbandit.inference.moves import Evaluated
+from bayesbandit.inference.target import Target
+from bayesbandit.tracing.coordinates import Coordinates, Frame
+
+_CHAINS, _BLOCK = 16, 8  # a block of chains fills the vectors of one core
+_WINDOW = 8  # moves between two tunings
+_POINTS = _CHAINS * _WINDOW
+_MOST_WINDOWS, _MOST_STEPS, _MOST_GRADIENTS = 50, 256, 50_000
+_ACCEPTANCE, _DURATION = 0.8, 1.6
+_EFFECTIVE_SHARE = 0.4
+_SPLIT = 0.06  # of that share: the chains are in different modes, and more moves will not help
+_CHUNK = 1024
+_LARGEST_ERROR = 0.05  # the sd of a stand-in's log density about the true one
+
+
+class NoStart(ArithmeticError):
+    """The density is not finite at any of the draws that were given."""
+
+
+def sample(
+    key: np.ndarray, target: Target, positions: Leaf, draws: int, is_near: bool
+) -> tuple[Leaf, bool]:
+    """`draws` positions from `target`, and whether they mixed. Call in 64-bit mode.
+
+    The chains start among `positions[D, P]`, which are from the prior unless it `is_near`.
+    """
+    workers = 1 if plain.is_on() else min(machine.cores(), _CHAINS // _BLOCK)
+    with ThreadPoolExecutor(workers, thread_name_prefix="bayesbandit") as pool:
+        chains = _Chains(key, target, pool)
+        with closing(chains.bar):
+            for stand_in in condensing.stand_ins(target):
+                with suppress(NoStart):
+                    found, mixed = chains.run(stand_in, positions, draws, is_near)
+                    if chains.agrees_with(target, found):
+                        return found, mixed
+            return chains.run(target, positions, draws, is_near)
+
+
+class _Chains:
+    """The chains' `state`, in the coordinates of a `frame`, and how they are tuned to move."""
+
+    def __init__(self, key: np.ndarray, target: Target, pool: ThreadPoolExecutor) -> None:
+        self.target, self.pool = target, pool
+        self.rng, self.size = np.random.default_rng(key), target.coordinates.size
+        self.percent = 0
+        self.bar = Progress(None, "Fitting", 100, lambda: self.percent)
+        self.state: Any = None
+
+    def run(
+        self, target: Target, positions: np.ndarray, draws: int, is_near: bool
+    ) -> tuple[np.ndarray, bool]:
+        self.target, self.gradients = jax.device_put(target.padded(_CHUNK)), 0
+        zeros: Any = np.zeros(self.size)
+        self.frame = Frame(zeros, zeros)
+        self.metric = Metric.diagonal(np.ones(self.size))
+        self.step_size, self.duration, self.most_steps = self.size**-0.25, _DURATION, _MOST_STEPS
+        self._start(positions, is_near)
+        self._warm_up()
+        return self._draw(draws)
+
+    def agrees_with(self, other: Target, positions: np.ndarray) -> bool:
+        """Whether another target is this one at these draws. If so, no mean moves by 0.05 sd."""
+        framed = self._converted(_framed, positions[:, :: positions.shape[1] // _POINTS])
+        own = self._evaluated(framed).density
+        self.target = jax.device_put(other.padded(_CHUNK))
+        errors = self._evaluated(framed).density - own
+        return bool(np.isfinite(errors).all() and errors.std() < _LARGEST_ERROR)
+
+    def _start(self, positions: np.ndarray, is_near: bool) -> None:
+        for tried in np.split(positions, positions.shape[1] // _POINTS, axis=1):
+            framed = self._converted(_framed, tried)
+            points = self._evaluated(framed if is_near else self._with_tamer_points(framed))
+            if (is_finite := np.isfinite(points.density)).any():
+                break
+        else:
+            raise NoStart
+        best = np.argsort(-points.density)[: min(_CHAINS, is_finite.sum())]
+        self.state = _taken(points, np.resize(best, _CHAINS))
+        if is_near and is_finite.all():
+            self._retune(points)
+        else:
+            slope = np.abs(self.state.gradient).mean(axis=1)
+            self.metric, self.most_steps = Metric.diagonal(1 / np.sqrt(1 + slope)), 8
+
+    def _warm_up(self) -> None:
+        """Tune until the chains have stopped climbing, and for one window more."""
+        level, calm = -np.inf, 0
+        for number in range(_MOST_WINDOWS):
+            self.percent = max(self.percent, min(5 * number + 1, 40))
+            window: Any = jax.tree.map(
+                lambda *each: np.stack(each, axis=-2), *(self._move(True) for _ in range(_WINDOW))
+            )
+            # At equilibrium the log density has a variance of about half the dimension.
+            spread, heights = np.sqrt(self.size / 2) + 2, window.density[_WINDOW // 2 :].mean(0)
+            is_lost = heights < heights.max() - 6 * spread
+            rise = window.density[_WINDOW // 2 :].mean() - window.density[: _WINDOW // 2].mean()
+            is_calm = max(rise, heights.mean() - level) < spread and not is_lost.any()
+            calm = calm + 1 if is_calm else 0
+            if calm == 3:
+                return
+            chosen = np.where(
+                is_lost, self.rng.choice(np.flatnonzero(~is_lost), _CHAINS), range(_CHAINS)
+            )
+            self.state, window = _taken(self.state, chosen), _taken(window, chosen)
+            if is_calm:
+                self._relengthen(window.position)
+            else:
+                self.step_size = np.sqrt(self.step_size * self.size**-0.25)
+            self.most_steps = min(2 * self.most_steps, _MOST_STEPS)
+            if calm < 2:
+                self._retune(jax.tree.map(lambda each: each.reshape(*each.shape[:-2], -1), window))
+            level = self.state.density.mean()
+
+    def _draw(self, count: int) -> tuple[np.ndarray, bool]:
+        """Thin more and more, until even the slowest latent has enough effective draws."""
+        length, kept, stride = count // _CHAINS, [], 1
+        for moved in itertools.count(1):
+            position = self._move(False).position
+            kept += [position] * (moved % stride == 0)
+            if moved < length or moved % (stride * length // 4):
+                continue
+            draws = np.stack([kept[i] for i in np.linspace(0, len(kept) - 1, length, dtype=int)], 1)
+            share = _least_effective(draws) / (_EFFECTIVE_SHARE * count)
+            self.percent = max(self.percent, int(40 + 59 * min(share, 1)))
+            is_split = moved >= 4 * length and share < _SPLIT
+            if share >= 1 or is_split or self.gradients > _MOST_GRADIENTS:
+                break
+            if len(kept) >= 4 * length:
+                kept, stride = kept[1::2], 2 * stride
+        by_chain = draws.swapaxes(1, 2).reshape(self.size, count)
+        return self._converted(_plain, by_chain), share >= 0.5
+
+    def _move(self, adapts: bool) -> Evaluated:
+        steps = int(np.clip(np.ceil(self.duration / self.step_size), 1, self.most_steps))
+        self.state, chance = self._travel(self.state, self.step_size, steps)
+        self.gradients += steps
+        if adapts:
+            change = 0.25 if chance < 0.1 else np.exp(chance - _ACCEPTANCE)
+            self.step_size = min(self.step_size * change, _DURATION / 2)
+        return self.state
+
+    def _travel(self, points: Any, step_size: float, steps: int) -> tuple[Evaluated, float]:
+        """One trajectory from each point, and the mean chance of accepting."""
+        count = points.density.size // _BLOCK
+        blocks = [_taken(points, slice(i * _BLOCK, (i + 1) * _BLOCK)) for i in range(count)]
+        keys = self.rng.integers(2**32, size=(count, 2), dtype="uint32")
+        shared = self.target, self.frame, self.metric, np.float64(step_size), np.int32(steps)
+
+        def run(block: Evaluated, key: np.ndarray) -> Any:
+            with lanes.settings():
+                return jax.device_get(_trajectory(*shared, block, key))
+
+        # The first block runs alone, or both threads would compile it.
+        first = [] if self.state else [run(blocks[0], keys[0])]
+        results = first + list(self.pool.map(run, blocks[len(first) :], keys[len(first) :]))
+        ends, chances = jax.tree.map(lambda *each: np.concatenate(each, axis=-1), *results)
+        self.bar.refresh()
+        return ends, chances.mean()
+
+    def _evaluated(self, framed: np.ndarray) -> Any:
+        """Points whose density is not finite get minus infinity."""
+        unknown: Any = framed, np.full(framed.shape[1], -np.inf), np.zeros_like(framed)
+        return self._travel(Evaluated(*unknown), 0, 1)[0]
+
+    def _retune(self, points: Any) -> None:
+        """Fit the frame and the metric to these points."""
+        if self.target.coordinates.has_hierarchy:
+            own = np.resize(self.state.position.T, (_POINTS, self.size)).T
+            positions = self._converted(_plain, np.hstack([points.position, own]))
+            self.frame = jax.device_get(_frame(self.target, positions[:, :_POINTS]))
+            framed = self._converted(_framed, positions)[:, : _POINTS + _CHAINS]
+            both = self._evaluated(framed)
+            points, self.state = _taken(both, slice(_POINTS)), _taken(both, slice(_POINTS, None))
+        self.metric = Metric.fitted(points.position, points.gradient)
+
+    def _relengthen(self, positions: np.ndarray) -> None:
+        """Go further while some latent remembers its last value, given `[D, moves, chains]`."""
+        jumps = (np.diff(positions, axis=1) ** 2).mean(axis=(1, 2))
+        correlation = 1 - (jumps / (2 * positions.var(axis=(1, 2)) + 1e-300)).min()
+        if correlation > 0.6:
+            self.duration = min(self.duration * (2 if correlation < 0.85 else 3), _MOST_STEPS)
+
+    def _with_tamer_points(self, framed: np.ndarray) -> np.ndarray:
+        """A vague prior's draws are absurd, so half give way to points near its median or 0."""
+        quarter = _POINTS // 4
+        low, middle, high = np.quantile(framed, [0.16, 0.5, 0.84], axis=1)[..., None]
+        noise = np.minimum((high - low) / 2, 1) * self.rng.uniform(-1, 1, (self.size, 2 * quarter))
+        nearest_zero = np.clip(0, low, np.maximum(high, 0 * (high - low > 30)))
+        near = middle + noise[:, :quarter], nearest_zero + noise[:, quarter:]
+        return np.hstack([framed[:, : 2 * quarter], *near])
+
+    def _converted(self, conversion: Any, vectors: np.ndarray) -> np.ndarray:
+        pieces = np.split(vectors, vectors.shape[1] // _POINTS, axis=1)
+        return np.hstack([conversion(self.target.coordinates, self.frame, p) for p in pieces])
+
+
+def _taken(points: Any, chains: Any) -> Any:
+    return jax.tree.map(lambda each: each[..., chains], points)
+
+
+def _least_effective(draws: np.ndarray) -> float:
+    """The smallest effective sample size among `[D, draws, chains]`, which allows for disagreement.
+
+    Estimates are noisy, so only the latents that move slowest are looked at.
+    """
+    standard = np.tanh(
+        (draws - np.median(draws, (1, 2))[:, None, None])
+        / (2 * draws.std((1, 2))[:, None, None] + 1e-300)
+    )
+    jumps = (np.diff(standard, axis=1) ** 2).mean(axis=(1, 2)) / (standard.var((1, 2)) + 1e-300)
+    with np.errstate(all="ignore"):
+        sizes = effective_sample_size(standard[np.argsort(jumps)[:8]].T)
+    return float(np.nan_to_num(np.where(sizes < 0, np.inf, sizes)).min())
+
+
+@lanes.jit
+def _trajectory(
+    target: Target,
+    frame: Frame,
+    metric: Metric,
+    step_size: Array,
+    steps: Array,
+    start: Evaluated,
+    key: Array,
+) -> tuple[Evaluated, Array]:
+    def evaluate(position: Array) -> Evaluated:
+        density, gradient = lanes.over_particles(
+            lambda one: target.value_and_grad(one, frame, _CHUNK), position
+        )
+        return Evaluated(position, density, metric.force(gradient))
+
+    start = start._replace(gradient=metric.force(start.gradient))
+    end, chance = moves.hamiltonian(
+        threefry.wrap(key), evaluate, metric.velocity, start, step_size, steps
+    )
+    return end._replace(gradient=metric.gradient(end.gradient)), chance
+
+
+@partial(lanes.jit, effort="some")
+def _framed(coordinates: Coordinates, frame: Frame, positions: Array) -> Array:
+    return lanes.over_particles(lambda one: coordinates.at(one, frame).framed, positions)
+
+
+@partial(lanes.jit, effort="some")
+def _plain(coordinates: Coordinates, frame: Frame, framed: Array) -> Array:
+    return lanes.over_particles(lambda one: coordinates.at_framed(one, frame).position, framed)
+
+
+_frame = lanes.jit(moves.fitted_frame, effort="some")
