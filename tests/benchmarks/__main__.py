@@ -10,6 +10,7 @@ import jax
 
 from bayesbandit.simulation.sizing import count_workers
 from tests.benchmarks import (
+    accelerator,
     catalogue,
     conjugate,
     custom,
@@ -26,7 +27,18 @@ print(
     f"{jax.devices()[0].device_kind}, {count_workers()} thread(s)"
 )
 missed = 0
-for module in (catalogue, conjugate, custom, evidence, fits, live, sizes, structured, trends):
+for module in (
+    accelerator,
+    catalogue,
+    conjugate,
+    custom,
+    evidence,
+    fits,
+    live,
+    sizes,
+    structured,
+    trends,
+):
     for benchmark in module.BENCHMARKS:
         name = f"{module.__name__.rpartition('.')[2]}.{benchmark.__name__}"
         if any(word in name for word in sys.argv[1:]) or not (sys.argv[1:] or "long" in name):
