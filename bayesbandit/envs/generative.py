@@ -53,6 +53,7 @@ class Generative(Environment):
         self.program, supports = checked.program, checked.supports
         self.latents = _checked_truth(self.program, {} if truth is None else truth, labels)
         self.contexts, self.as_first_read = contexts, as_first_read
+        self.program.require_proper("a world draws it unless truth= gives it", self.latents)
         if self.program.factors and len(self.latents) < len(self.program.latents):
             raise ModelError(
                 f"Site {self.program.factors[0]!r} adds a factor, scale or mask to the prior of "
@@ -114,9 +115,10 @@ class Generative(Environment):
         if is_misdrawn.any():
             raise ModelError(
                 f"{self.program.source.name} cannot serve as an environment: site "
-                f"{self.program.likelihood_sites[is_misdrawn.argmax()]!r} is censored, scaled, a "
-                "factor or dependent on the reward, so rewards would be drawn from another density "
-                "than they are fitted with. Write a second model that only draws them."
+                f"{self.program.likelihood_sites[is_misdrawn.argmax()]!r} is scaled, a factor, "
+                "dependent on the reward or censored at no known limit, so rewards would be drawn "
+                "from another density than they are fitted with. Compute a censoring flag as "
+                "reward >= limit, or write a second model that only draws the rewards."
             )
 
     def _signal_to_noise(self, supports: list[Support]) -> float:

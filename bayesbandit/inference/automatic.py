@@ -1,6 +1,5 @@
 """The engine behind "auto": SMC, which hands real data's large refits to Hamiltonian chains."""
 
-import math
 from typing import Self
 
 import jax
@@ -14,6 +13,7 @@ from bayesbandit.inference.smc import SMC
 
 _MANY_LATENTS, _FEW_ROWS, _MANY_ROWS = 100, 64, 1000
 _VAGUE = 30  # between the prior's 16% and 84% points, for a logarithm or log-odds
+_WILD, _WILD_LOGARITHM = 1e30, 100
 _DRAWS, _FEWER_DRAWS, _COSTLY = 2048, 1024, 4000  # fewer beyond this many latents and rows
 
 
@@ -30,13 +30,14 @@ def why_chains(belief: Particles, new_rows: int = 0) -> str | None:
     if not isinstance(belief.engine, Automatic) or belief.search is None:
         return None
     coordinates, rows = belief.coordinates, int(belief.history.filled) + new_rows
+    if flat := belief.program.flat_sites:
+        return f"SMC cannot start from the flat prior of {flat[0]!r}"
     if coordinates.size > _MANY_LATENTS:
         return f"{coordinates.size:,} latents are too many for SMC"
     if rows > _MANY_ROWS:
         return f"{rows:,} distinct rows are too many for SMC"
     low, _, high = belief.search.prior
-    sites = [site.name for site in belief.program.latents]
-    names = np.repeat(sites, [math.prod(shape) for shape in coordinates.shapes])
+    names = coordinates.by_entry([site.name for site in belief.program.latents])
     vague = [name for name in names[high - low > _VAGUE] if name in coordinates.bounded_sites]
     return f"the prior of {str(vague[0])!r} is too vague for SMC" if vague else None
 
@@ -46,6 +47,7 @@ def deferring(belief: Particles, new_rows: int) -> Particles:
     if why_chains(belief, new_rows) is None:
         return belief
     is_hopeless = new_rows > max(_FEW_ROWS, belief.history.counts.sum())
+    is_hopeless |= bool(belief.program.flat_sites) and not belief.counts["refits"]
     return belief.replace(deferral="unweighed" if is_hopeless else "weighed")
 
 
@@ -62,6 +64,8 @@ def caught_up(belief: Particles, key: np.ndarray) -> Particles:
         positions, mixed = chains.sample(key, belief.target, belief.cloud.positions, draws, is_near)
     except chains.NoStart:
         return jax.device_get(_explained(belief))
+    if belief.program.flat_sites:
+        _check_proper(belief, positions, mixed)
     troubles = {"collapsed": np.asarray(False), "unmixed": np.asarray(not mixed)}
     refitted = belief.replace(
         cloud=Cloud(positions, np.zeros_like(positions[0])),
@@ -73,6 +77,17 @@ def caught_up(belief: Particles, key: np.ndarray) -> Particles:
     if belief.kept is None:
         return refitted
     return refitted.replace(evidence=np.asarray(_row_evidence(refitted)))
+
+
+def _check_proper(belief: Particles, positions: np.ndarray, mixed: bool) -> None:
+    """Under an improper posterior the chains wander for ever, or until a number overflows."""
+    program, coordinates = belief.program, belief.coordinates
+    names = coordinates.by_entry([site.name for site in program.latents])
+    limits = np.where(np.isin(names, [*coordinates.bounded_sites]), _WILD_LOGARITHM, _WILD)
+    reach = np.abs(positions).max(axis=1) / limits * np.isin(names, program.flat_sites)
+    if not mixed or reach.max() > 1:
+        others = set(program.flat_sites) - {names[reach.argmax()]}
+        program.require_proper("these rows do not seem to make its posterior proper", others)
 
 
 _explained = lanes.jit(Particles.with_faults_marked, effort="some")

@@ -30,7 +30,7 @@ _MOST_WINDOWS, _MOST_STEPS, _MOST_GRADIENTS = 50, 256, 50_000
 _ACCEPTANCE, _DURATION = 0.8, 1.6
 _EFFECTIVE_SHARE = 0.4
 _SPLIT = 0.06  # of that share: the chains are in different modes, and more moves will not help
-_CHUNK = 1024
+_CHUNK, _SHORT_CHUNK = 1024, 64
 _LARGEST_ERROR = 0.05  # the sd of a stand-in's log density about the true one
 
 
@@ -63,7 +63,9 @@ class _Chains:
     def __init__(self, key: np.ndarray, target: Target, pool: ThreadPoolExecutor) -> None:
         self.target, self.pool = target, pool
         self.rng, self.size = np.random.default_rng(key), target.coordinates.size
-        self.percent = 0
+        self.is_smooth, self.percent = target.coordinates.choices[:, None] == 0, 0
+        # A chunk costs the same however little of it is filled.
+        self.chunk = _CHUNK if target.history.filled > _CHUNK // 2 else _SHORT_CHUNK
         self.bar = Progress(None, "Fitting", 100, lambda: self.percent)
         self.state: Any = None
 
@@ -141,7 +143,8 @@ class _Chains:
             if moved < length or moved % (stride * length // 4):
                 continue
             draws = np.stack([kept[i] for i in np.linspace(0, len(kept) - 1, length, dtype=int)], 1)
-            share = _least_effective(draws) / (_EFFECTIVE_SHARE * count)
+            varies = self.is_smooth[:, 0] | (np.ptp(draws, axis=(1, 2)) > 0)
+            share = _least_effective(draws[varies]) / (_EFFECTIVE_SHARE * count)
             self.percent = max(self.percent, int(40 + 59 * min(share, 1)))
             is_split = moved >= 4 * length and share < _SPLIT
             if share >= 1 or is_split or self.gradients > _MOST_GRADIENTS:
@@ -165,7 +168,14 @@ class _Chains:
         count = points.density.size // _BLOCK
         blocks = [_taken(points, slice(i * _BLOCK, (i + 1) * _BLOCK)) for i in range(count)]
         keys = self.rng.integers(2**32, size=(count, 2), dtype="uint32")
-        shared = self.target, self.frame, self.metric, np.float64(step_size), np.int32(steps)
+        shared = (
+            self.chunk,
+            self.target,
+            self.frame,
+            self.metric,
+            np.float64(step_size),
+            np.int32(steps),
+        )
 
         def run(block: Evaluated, key: np.ndarray) -> Any:
             with lanes.settings():
@@ -192,12 +202,13 @@ class _Chains:
             framed = self._converted(_framed, positions)[:, : _POINTS + _CHAINS]
             both = self._evaluated(framed)
             points, self.state = _taken(both, slice(_POINTS)), _taken(both, slice(_POINTS, None))
-        self.metric = Metric.fitted(points.position, points.gradient)
+        self.metric = Metric.fitted(points.position * self.is_smooth, points.gradient)
 
     def _relengthen(self, positions: np.ndarray) -> None:
         """Go further while some latent remembers its last value, given `[D, moves, chains]`."""
         jumps = (np.diff(positions, axis=1) ** 2).mean(axis=(1, 2))
-        correlation = 1 - (jumps / (2 * positions.var(axis=(1, 2)) + 1e-300)).min()
+        shares = jumps / (2 * positions.var(axis=(1, 2)) + 1e-300)
+        correlation = 1 - shares.min(where=self.is_smooth[:, 0], initial=1)
         if correlation > 0.6:
             self.duration = min(self.duration * (2 if correlation < 0.85 else 3), _MOST_STEPS)
 
@@ -208,7 +219,7 @@ class _Chains:
         noise = np.minimum((high - low) / 2, 1) * self.rng.uniform(-1, 1, (self.size, 2 * quarter))
         nearest_zero = np.clip(0, low, np.maximum(high, 0 * (high - low > 30)))
         near = middle + noise[:, :quarter], nearest_zero + noise[:, quarter:]
-        return np.hstack([framed[:, : 2 * quarter], *near])
+        return np.where(self.is_smooth, np.hstack([framed[:, : 2 * quarter], *near]), framed)
 
     def _converted(self, conversion: Any, vectors: np.ndarray) -> np.ndarray:
         pieces = np.split(vectors, vectors.shape[1] // _POINTS, axis=1)
@@ -231,11 +242,12 @@ def _least_effective(draws: np.ndarray) -> float:
     jumps = (np.diff(standard, axis=1) ** 2).mean(axis=(1, 2)) / (standard.var((1, 2)) + 1e-300)
     with np.errstate(all="ignore"):
         sizes = effective_sample_size(standard[np.argsort(jumps)[:8]].T)
-    return float(np.nan_to_num(np.where(sizes < 0, np.inf, sizes)).min())
+    return float(np.nan_to_num(np.where(sizes < 0, np.inf, sizes)).min(initial=np.inf))
 
 
-@lanes.jit
+@partial(lanes.jit, static=(0,))
 def _trajectory(
+    chunk: int,
     target: Target,
     frame: Frame,
     metric: Metric,
@@ -246,13 +258,19 @@ def _trajectory(
 ) -> tuple[Evaluated, Array]:
     def evaluate(position: Array) -> Evaluated:
         density, gradient = lanes.over_particles(
-            lambda one: target.value_and_grad(one, frame, _CHUNK), position
+            lambda one: target.value_and_grad(one, frame, chunk), position
         )
         return Evaluated(position, density, metric.force(gradient))
 
     start = start._replace(gradient=metric.force(start.gradient))
     end, chance = moves.hamiltonian(
-        threefry.wrap(key), evaluate, metric.velocity, start, step_size, steps
+        threefry.wrap(key),
+        evaluate,
+        metric.velocity,
+        start,
+        step_size,
+        steps,
+        target.coordinates.choices,
     )
     return end._replace(gradient=metric.gradient(end.gradient)), chance
 

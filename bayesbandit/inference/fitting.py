@@ -150,7 +150,9 @@ def _at_best_mode(fitted: Fitted, blank: Rows, keys: Keys) -> tuple[Fitted, list
 
     def moved(belief: Particles) -> Particles:
         rows = np.asarray(belief.history.counts.sum())
-        if rows < 2 * belief.search.rows or not belief.search.conflicts(belief.cloud.positions):
+        if rows < 2 * belief.search.rows or belief.coordinates.choices.any():
+            return belief
+        if belief.program.flat_sites or not belief.search.conflicts(belief.cloud.positions):
             return belief
         belief = belief.replace(search=belief.search._replace(rows=rows))
         rival = jax.device_get(_rival_mode(belief, keys(6, 0)))

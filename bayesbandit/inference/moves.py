@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from bayesbandit import random
@@ -59,7 +60,7 @@ def rejuvenate(
     positions = cloud.positions[:, cloud.resampled(pick_key)]
     frame = fitted_frame(target, positions)
     start = over_particles(lambda position: coordinates.at(position, frame).framed, positions)
-    root = _covariance_root(start)
+    root, choices = _covariance_root(start), coordinates.choices
     noise = 2 / jnp.sqrt(start.shape[1])
 
     def evaluate(position: Array) -> Evaluated:
@@ -77,17 +78,24 @@ def rejuvenate(
             before,
             progress.step_size * real,
             jnp.where(real, steps, 1),
+            choices,
         )
         acceptance = chances.mean()
         change = jnp.where(acceptance < 0.1, 0.25, jnp.exp(1.5 * (acceptance - _ACCEPTANCE)))
         drift = jnp.abs((after.position - before.position).mean(axis=1)) / after.position.std(
             axis=1
         )
+        memory, smooth = _correlation(start, after.position), choices.argmin()
+        is_stuck = (after.position[smooth] == start[smooth]) & (choices[smooth] == 0)
+        if choices.any():  # all particles may agree on a discrete value
+            drift, memory = (
+                jnp.where((choices > 0) & ~jnp.isfinite(v), 0, v) for v in (drift, memory)
+            )
         mixed = (
             real
-            & (_correlation(start, after.position).max() < correlation + noise)
+            & (memory.max() < correlation + noise)
             & (drift.max() < 0.1 + 2 * noise)
-            & ((after.position[0] == start[0]).mean() < correlation / 2)
+            & (is_stuck.mean() < correlation / 2)
         )
         next_size = jnp.clip(progress.step_size * jnp.where(real, change, 1), 1e-6, longest)
         return _Progress(after, next_size, progress.moves + 1, mixed)
@@ -110,8 +118,12 @@ def hamiltonian(
     start: Evaluated,
     step_size: Array,
     steps: Array,
+    choices: np.ndarray,
 ) -> tuple[Evaluated, Array]:
-    """One Metropolis-adjusted trajectory for each particle, and its chance of being accepted."""
+    """One Metropolis-adjusted trajectory for each particle, and its chance of being accepted.
+
+    Entries that have `choices` stay as they are, and then get a Metropolis step each.
+    """
     momentum_key, size_key, accept_key = random.split(key, 3)
     momentum = random.normal(momentum_key, start.position.shape)
     # Sizes vary, mostly a little but sometimes a lot, to free particles in tight corners.
@@ -121,7 +133,9 @@ def hamiltonian(
     def leap(_: int, state: tuple[Evaluated, Array]) -> tuple[Evaluated, Array]:
         particles, momentum = state
         momentum = momentum + size / 2 * particles.gradient
-        particles = evaluate(particles.position + size * velocity(momentum))
+        shift = size * velocity(momentum)
+        shift = jnp.where(choices[:, None] > 0, 0, shift) if choices.any() else shift
+        particles = evaluate(particles.position + shift)
         return particles, momentum + size / 2 * particles.gradient
 
     end, last_momentum = lax.fori_loop(0, steps, leap, (start, momentum))
@@ -131,7 +145,36 @@ def hamiltonian(
         jnp.isfinite(end.density) & ~jnp.isnan(gain), jnp.exp(jnp.minimum(gain, 0)), 0
     )
     accepted = random.uniform(accept_key, chance.shape) < chance
-    return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), end, start), chance
+    end = _where(accepted, end, start)
+    if choices.any():
+        end = _swept(jax.random.fold_in(key, 3), evaluate, end, choices, jnp.any(step_size > 0))
+    return end, chance
+
+
+def _swept(
+    key: Array,
+    evaluate: Callable[[Array], Evaluated],
+    start: Evaluated,
+    choices: np.ndarray,
+    is_wanted: Array,
+) -> Evaluated:
+    """Offer each discrete entry in turn another value: a neighbour, or any other."""
+    entries = np.flatnonzero(choices).astype("int32")
+
+    def offer(number: Array, old: Evaluated) -> Evaluated:
+        entry, count = jnp.asarray(entries)[number], jnp.asarray(choices[entries], float)[number]
+        kind, far, level = random.uniform(jax.random.fold_in(key, number), (3, old.density.size))
+        hop = jnp.where(kind < 0.5, jnp.sign(far - 0.5), jnp.ceil(far * (count - 1)))
+        new = evaluate(old.position.at[entry].set((old.position[entry] + hop) % count))
+        # Some offers lapse, or an entry that does not matter would only ever alternate.
+        is_taken = (jnp.log(level) < new.density - old.density) & (kind % 0.5 < 0.4)
+        return _where(is_taken & jnp.isfinite(new.density), new, old)
+
+    return lax.fori_loop(0, entries.size * is_wanted.astype("int32"), offer, start)
+
+
+def _where(chosen: Array, first: Evaluated, second: Evaluated) -> Evaluated:
+    return jax.tree.map(lambda a, b: jnp.where(chosen, a, b), first, second)
 
 
 def fitted_frame(target: Target, positions: Array) -> Frame:

@@ -100,7 +100,7 @@ class Particles(WeightedDraws):
             latest=dict.fromkeys(self.engine.troubles, no),
             counts=dict.fromkeys(["refits", "poor_fits", *self.engine.troubles], jnp.int32(0)),
         )
-        if not self.program.factors:
+        if not self.program.factors or self.program.flat_sites:
             return belief
         news = belief._target(jnp.zeros_like(self.history.counts), 1.0)
         terms = over_particles(news.evidence, cloud.positions)

@@ -16,7 +16,8 @@ from bayesbandit.inference.engine import Cloud
 from bayesbandit.inference.history import Columns
 from bayesbandit.inference.target import weighted_likelihood
 from bayesbandit.tracing import Latents, ModelError, Program
-from bayesbandit.tracing.program import log_density, plausible
+from bayesbandit.tracing.distributions import plausible
+from bayesbandit.tracing.program import log_density
 
 _STRAY_SHARE = 0.01  # of the weight may fall on NaN, from overflow in a vague prior's tails
 
@@ -145,11 +146,6 @@ class Hypotheses(WeightedDraws):
 def _enumerate(program: Program) -> Cloud:
     (site,) = program.latents
     prior = program.run_prior(plausible)[site.name]["fn"]
-    if not prior.has_enumerate_support:
-        raise ModelError(
-            f"Latent site {site.name!r} takes infinitely many values. List the hypotheses with "
-            "dist.Categorical, or marginalise it."
-        )
     values = jnp.asarray(prior.enumerate_support(), "int32").reshape(1, -1)
 
     def log_prior(value: Array) -> Array:

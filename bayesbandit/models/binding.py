@@ -1,6 +1,7 @@
 """A model checked for one set of arms and features, and the choice of how to update it."""
 
 import copy
+import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from bayesbandit.tracing import (
 )
 from bayesbandit.tracing.conjugacy import Places
 from bayesbandit.tracing.coordinates import Coordinates
-from bayesbandit.tracing.program import plausible
+from bayesbandit.tracing.distributions import plausible
 
 _ENGINES: dict[str, Any] = {"smc": SMC, "nuts": NUTS, "svi": SVI, "laplace": Laplace}
 _EXACT = ("auto", "conjugate")
@@ -76,7 +77,9 @@ class Binding:
         self.schema, self._is_ours = checked.program.schema, is_ours
         self.checked, self.program, self.labels = checked, checked.program, labels
         self.sites = tuple(site.name for site in self.program.observed)
-        self.has_hypotheses = any(site.discrete for site in self.program.latents)
+        self._discrete = [site for site in self.program.latents if site.discrete]
+        sizes = [math.prod(site.shape) for site in self.program.latents]
+        self.has_hypotheses = bool(self._discrete) and sizes == [1]
         self.proof: Conjugacy | None = None
         self.obstacle = ""
         try:
@@ -122,7 +125,17 @@ class Binding:
             raise ModelError(
                 f"{name} has a discrete latent, updated exactly. Use inference='auto'."
             )
-        return inference if isinstance(inference, Engine) else _ENGINES.get(inference, Automatic)()
+        engine = (
+            inference if isinstance(inference, Engine) else _ENGINES.get(inference, Automatic)()
+        )
+        if self._discrete and not isinstance(engine, SMC):
+            raise ModelError(
+                f"Latent site {self._discrete[0].name!r} of {name} is discrete, which "
+                f"{type(engine).__name__} cannot move. Use inference='auto'."
+            )
+        if inference != "auto":
+            self.program.require_proper("only inference='auto' can start from that")
+        return engine
 
     def describe(self, inference: Any, why_chains: str | None = None) -> str:
         """The engine's name, and why it was chosen."""

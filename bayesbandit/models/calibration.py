@@ -104,6 +104,7 @@ def check_calibration(
 ) -> Calibration:
     """Fit `prior_for(a seed)` to rewards drawn from the model at these rows, again and again."""
     program, rng = binding.program, np.random.default_rng(seed)
+    program.require_proper("calibration draws each truth from the prior")
     if program.factors:
         raise ModelError(
             f"Site {program.factors[0]!r} adds a factor, scale or mask to the prior of "

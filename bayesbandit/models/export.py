@@ -14,7 +14,7 @@ from bayesbandit.data import checks
 from bayesbandit.data.labelling import Labels
 from bayesbandit.inference.history import Columns
 from bayesbandit.models.binding import Binding
-from bayesbandit.tracing import Latents, Program, axes
+from bayesbandit.tracing import Latents, Program, axes, vectors
 from bayesbandit.tracing.program import log_density
 
 _POINTWISE_CELLS = 20_000_000
@@ -42,9 +42,8 @@ class Exporter:
             groups["sample_stats"] = self._dataset({k: ((), v) for k, v in statistics.items()})
         if data is None or not (rows := data.arm.size):
             return _container(groups)
-        groups["observed_data"] = self._by_row(
-            data.arm, {k: ("row", self._typed(k, v)) for k, v in data.reward.items()}
-        )
+        observed = {k: ("row", self._typed(k, v)) for k, v in data.reward.items()}
+        groups["observed_data"] = self._joined(self._by_row(data.arm, observed))
         if data.x is not None:
             groups["constant_data"] = self._features(data.arm, data.x)
         if pointwise is None and rows * self.count > _POINTWISE_CELLS:
@@ -86,7 +85,16 @@ class Exporter:
             self._by_row(data.arm, self._dataset({k: (("row",), v) for k, v in group.items()}))
             for group in (predicted, likelihood)
         )
-        return first, second
+        return self._joined(first), self._joined(second, are_densities=True)
+
+    def _joined(self, group: xr.Dataset, are_densities: bool = False) -> xr.Dataset:
+        """The group, with the entries of a reward that is a vector as one variable."""
+        if self.program.vector is None or not group.data_vars:
+            return group
+        names, name = vectors.entry_names(*self.program.vector), self.program.vector[0]
+        axis = f"{name}_dim_0"
+        whole = xr.concat([group[each] for each in names], axis).transpose(..., axis)
+        return group.drop_vars(names).assign({name: whole.sum(axis) if are_densities else whole})
 
     def _typed(self, site: str, values: np.ndarray) -> np.ndarray:
         discrete = any(s.name == site and s.discrete for s in self.program.observed)

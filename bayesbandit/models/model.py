@@ -212,6 +212,7 @@ class Model(Simulable):
     def belief(self, problem: Problem, inference: Any = "auto") -> Belief:
         """The prior over a problem's arms, in the form that `inference` updates."""
         binding = self.binding(problem)
+        binding.program.require_proper("a bandit must draw from its prior before there are data")
         self._check_rewards(problem, binding)
         rows = max((problem.horizon or 0) * problem.space.slots, problem.most_rows)
         with lanes.settings():

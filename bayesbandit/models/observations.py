@@ -16,7 +16,7 @@ from bayesbandit.inference import fitting
 from bayesbandit.inference.history import Columns
 from bayesbandit.models import totals
 from bayesbandit.models.binding import Binding, Layout
-from bayesbandit.tracing import Program
+from bayesbandit.tracing import Program, vectors
 from bayesbandit.tracing.indexing import strays
 from bayesbandit.tracing.limits import row_limits
 
@@ -213,9 +213,25 @@ def by_site(sites: Sequence[str], reward: Any) -> dict[str, Any]:
         return {sites[0]: reward}
     reward = tables.as_pandas(reward)
     given = list(getattr(reward, "columns", reward if isinstance(reward, Mapping) else []))
+    if vectors.whole_name(sites) and not (isinstance(reward, Mapping) or set(sites) <= set(given)):
+        return _entries(sites, reward)
     if any(site not in given for site in sites):
         raise ValueError(f"reward must be a dict or DataFrame with entries {list(sites)}.")
     return {site: reward[site] for site in sites}
+
+
+def _entries(sites: Sequence[str], reward: Any) -> dict[str, Any]:
+    """The columns of one vector, or of a vector for each row."""
+    if isinstance(reward, pd.Series) and reward.size and np.ndim(reward.iloc[0]):
+        reward = pd.DataFrame(reward.tolist(), reward.index)
+    is_one = not isinstance(reward, pd.DataFrame) and np.ndim(reward) < 2
+    table = pd.DataFrame([np.ravel(reward)] if is_one else reward)
+    if table.shape[1] != len(sites):
+        raise ValueError(f"Each reward must have {len(sites)} entries, but has {table.shape[1]}.")
+    columns = [table.iloc[:, index] for index in range(len(sites))]
+    if not isinstance(reward, pd.DataFrame):
+        columns = [column.to_numpy() for column in columns]
+    return dict(zip(sites, columns, strict=True))
 
 
 def read_rewards(
@@ -235,7 +251,21 @@ def read_rewards(
         rewards[site] = tables.numbers(site, values, supports[site], seen)
     if binding.checked.has_row_bounds and arm.size:
         _check_row_bounds(binding, arm, x, rewards)
+    if program.vector and arm.size:
+        with lanes.settings():
+            bad = ~np.asarray(_is_possible(program, *_padded((arm, x, rewards))))[: arm.size]
+        if bad.any():
+            entries = [float(each[bad.argmax()]) for each in rewards.values()]
+            raise ValueError(
+                f"The model rules out the reward {entries} in row {bad.argmax()} ({bad.sum():,} "
+                "such in all). Check what its entries must sum to."
+            )
     return rewards
+
+
+@lanes.jit
+def _is_possible(program: Program, arm: Any, x: Any, reward: Any) -> jax.Array:
+    return program.sites({}, arm, x, reward)[program.observed[0].name]["fn"].is_possible()
 
 
 def _check_row_bounds(binding: Binding, arm: np.ndarray, x: Any, rewards: dict[str, Any]) -> None:

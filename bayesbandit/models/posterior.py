@@ -279,6 +279,8 @@ class Posterior:
     @cached_property
     def _settled(self) -> Belief:
         """The belief, with equal weights on its draws."""
+        if not self._seen.count.size:
+            self._program.require_proper("there are no rows yet")
         with lanes.settings():
             belief, troubles = fitting.settled(self._belief, self._key)
         fitting.warn(self._program.source.name, troubles)

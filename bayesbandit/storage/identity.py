@@ -25,8 +25,8 @@ from bayesbandit.envs.generative import Generative
 from bayesbandit.models.binding import Binding
 from bayesbandit.models.model import Model
 from bayesbandit.tracing import Program
-from bayesbandit.tracing.distributions import unwrapped
-from bayesbandit.tracing.program import Sites, log_density, plausible
+from bayesbandit.tracing.distributions import plausible, unwrapped
+from bayesbandit.tracing.program import Sites, log_density
 from bayesbandit.tracing.truncated import TruncatedNormal
 
 _SPREADS = np.geomspace(0.05, 8, 16)

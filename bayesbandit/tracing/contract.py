@@ -1,13 +1,13 @@
 """Check that a NumPyro function describes a bandit, with errors that show the fix."""
 
 import difflib
-import math
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
@@ -16,8 +16,10 @@ from bayesbandit.backend.lanes import graph
 from bayesbandit.core import Support
 from bayesbandit.data import checks
 from bayesbandit.data.schema import Schema
-from bayesbandit.tracing import distributions
+from bayesbandit.tracing import censoring, distributions, idioms, vectors
+from bayesbandit.tracing.distributions import plausible, site_shape
 from bayesbandit.tracing.effects import check_effects
+from bayesbandit.tracing.idioms import FEW, MORE
 from bayesbandit.tracing.indexing import strays
 from bayesbandit.tracing.limits import as_support, widest_bounds
 from bayesbandit.tracing.program import (
@@ -29,12 +31,9 @@ from bayesbandit.tracing.program import (
     Source,
     is_weighted,
     log_density,
-    plausible,
-    site_shape,
 )
 from bayesbandit.tracing.signature import check_features
 
-_FEW, _MORE = 5, 7  # numbers of rows to trace with
 _REWARD_LINE = 'numpyro.sample("reward", dist.Normal(mean[arm], 1), obs=reward)'
 
 
@@ -57,6 +56,9 @@ class _Seen(NamedTuple):
     holds_reward: bool
     masked: bool
     weighted: bool
+    flat: bool
+    finite: bool
+    censored: bool
 
 
 def check_contract(
@@ -95,23 +97,30 @@ def check_contract(
 @lru_cache(maxsize=256)
 def _inspect(source: Source, shapes: tuple[Any, ...], arms: int, schema: Schema | None) -> Program:
     params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in shapes}
-    program = _with_indices(Program(params, source, arms, schema))
-    (few, mean_shape), (more, _) = (_sketch(program, rows, False) for rows in (_FEW, _MORE))
-    observed = _observed_names(source, few, more)
+    written = Program(params, source, arms, schema)
+    try:
+        return _with_sites(_with_indices(written))
+    except (ModelError, TypeError, AttributeError):
+        if (rewritten := idioms.rewritten(written, _with_indices)) is None:
+            raise
+    return _with_sites(rewritten)
+
+
+def _with_sites(bare: Program) -> Program:
+    program, source, schema = bare, bare.source, bare.schema
+    (few, mean_shape), (more, _) = (_sketch(program, rows, False) for rows in (FEW, MORE))
+    entries = vectors.entry_names(*program.vector) if program.vector else None
+    observed = entries or _observed_names(source, few, more)
     for name, seen in few.items():
-        if (
-            name in observed
-            and len(seen.shape) > 1
-            and more[name].shape == (_MORE, *seen.shape[1:])
-        ):
+        if name in observed and len(seen.shape) > 1 and more[name].shape == (MORE, *seen.shape[1:]):
             raise ModelError(
                 f"Site {name!r} of {source.name} must give one number for each row, but gives a "
                 "vector. Give each part a site and an argument of its own, as in fn(arm, "
                 f'clicks=None, spend=None), and add numpyro.deterministic("{EXPECTED}", ...).'
             )
-        if name in observed and (seen.shape, more[name].shape) != ((_FEW,), (_MORE,)):
+        if name in observed and (seen.shape, more[name].shape) != ((FEW,), (MORE,)):
             raise ModelError(
-                f"Site {name!r} of {source.name} must give one number for each row, but for {_FEW} "
+                f"Site {name!r} of {source.name} must give one number for each row, but for {FEW} "
                 f"rows its shape is {seen.shape}. Index its parameters by arm, as in "
                 f"{_REWARD_LINE}."
             )
@@ -121,9 +130,9 @@ def _inspect(source: Source, shapes: tuple[Any, ...], arms: int, schema: Schema 
                 "rows. Size latents by the number of arms, and integrate out per-row effects, "
                 "for instance with dist.NegativeBinomial2 or dist.StudentT."
             )
-    if mean_shape not in (None, (_FEW,)):
+    if mean_shape not in (None, (FEW,)):
         raise ModelError(
-            f"Site {EXPECTED!r} of {source.name} must give one number for each row, but for {_FEW} "
+            f"Site {EXPECTED!r} of {source.name} must give one number for each row, but for {FEW} "
             f"rows its shape is {mean_shape}. Index it by arm."
         )
     sites = {name: Site(name, seen.shape, seen.discrete) for name, seen in few.items()}
@@ -133,15 +142,16 @@ def _inspect(source: Source, shapes: tuple[Any, ...], arms: int, schema: Schema 
         overrides_mean=mean_shape is not None,
     )
     given = _check_observing(program)
-    check_effects(program)
+    if learnt := check_effects(program):
+        return _with_sites(bare.replace(learnt_params=learnt))
     _check_mean(program)
-    _check_discrete(program)
+    _check_discrete(program, few)
     factors = [name for name in given if given[name].observed and name not in observed]
-    longer = _sketch(program, _MORE, True)[0] if factors else {}
+    longer = _sketch(program, MORE, True)[0] if factors else {}
     per_row = [
         name
         for name in factors
-        if (given[name].density_shape, longer[name].density_shape) == ((_FEW,), (_MORE,))
+        if (given[name].density_shape, longer[name].density_shape) == ((FEW,), (MORE,))
     ]
     may_stray = schema is not None and not source.encodes
     return program.replace(
@@ -150,6 +160,8 @@ def _inspect(source: Source, shapes: tuple[Any, ...], arms: int, schema: Schema 
         factors=tuple(name for name in factors if name not in per_row)
         + tuple(site.name for site in program.latents if given[site.name].weighted),
         row_factors=tuple(per_row),
+        censors=len(observed) == 1 and given[observed[0]].censored and _knows_limit(program),
+        flat_sites=tuple(site.name for site in program.latents if few[site.name].flat),
     )
 
 
@@ -158,7 +170,7 @@ def _with_indices(program: Program) -> Program:
 
     def traces(indices: list[str]) -> bool:
         try:
-            _sketch(program.replace(indices=tuple(indices)), _FEW, False)
+            _sketch(program.replace(indices=tuple(indices)), FEW, False)
         except TypeError as error:
             if program.schema is None or "integer" not in str(error):
                 raise
@@ -205,6 +217,13 @@ def _check_flags(program: Program) -> None:
             )
 
 
+def _knows_limit(program: Program) -> bool:
+    def cut(program: Program) -> Array | None:
+        return program.censored({}, *program.blank_rows(FEW), jnp.ones(FEW))
+
+    return jax.eval_shape(cut, program) is not None
+
+
 def _stray_by_features(program: Program) -> Array | None:
     return strays(program, *program.blank_rows(1), by_features=True)
 
@@ -230,6 +249,9 @@ def _sketch(
                 site["value"] is rewards.get(name),
                 distributions.mask(site["fn"]) is not True,
                 is_weighted(site),
+                type(distributions.unwrapped(site["fn"], masks=True)) is dist.ImproperUniform,
+                distributions.unwrapped(site["fn"], masks=True).has_enumerate_support,
+                isinstance(distributions.unwrapped(site["fn"], masks=True), censoring.FAMILIES),
             )
         if EXPECTED not in sites and (
             close := difflib.get_close_matches(EXPECTED, sites, cutoff=0.9)
@@ -274,7 +296,7 @@ def _observed_names(source: Source, few: dict[str, _Seen], more: dict[str, _Seen
 def _check_observing(program: Program) -> dict[str, _Seen]:
     name = program.source.name
     try:
-        seen, _ = _sketch(program, _FEW, True)
+        seen, _ = _sketch(program, FEW, True)
     except (TypeError, KeyError) as error:
         if len(program.observed) == 1:
             raise
@@ -287,13 +309,12 @@ def _check_observing(program: Program) -> dict[str, _Seen]:
         if site.name not in seen or not seen[site.name].holds_reward:
             raise ModelError(
                 f"Site {site.name!r} of {name} must observe its argument unchanged, as in "
-                f"{_REWARD_LINE}. To model a transformed reward, transform the distribution "
-                "instead: for instance dist.LogNormal in place of a Normal on the log."
+                f"{_REWARD_LINE}."
             )
-        if seen[site.name].density_shape != (_FEW,):
+        if seen[site.name].density_shape != (FEW,):
             raise ModelError(
                 f"Site {site.name!r} of {name} must have one log density for each row, but for "
-                f"{_FEW} rows their shape is {seen[site.name].density_shape}. Remove to_event, and "
+                f"{FEW} rows their shape is {seen[site.name].density_shape}. Remove to_event, and "
                 "check the shapes of its parameters."
             )
     latents = {site: found.shape for site, found in seen.items() if not found.observed}
@@ -302,14 +323,11 @@ def _check_observing(program: Program) -> dict[str, _Seen]:
     return seen
 
 
-def _check_discrete(program: Program) -> None:
-    discrete = [site for site in program.latents if site.discrete]
-    if discrete and (len(program.latents) > 1 or math.prod(discrete[0].shape) > 1):
+def _check_discrete(program: Program, seen: dict[str, _Seen]) -> None:
+    if endless := [s.name for s in program.latents if s.discrete and not seen[s.name].finite]:
         raise ModelError(
-            f"Latent site {discrete[0].name!r} of {program.source.name} is discrete. That is "
-            "allowed only for a single hypothesis that is the model's one latent. Otherwise "
-            "marginalise it: put a dist.MixtureSameFamily(dist.Categorical(weights), components) "
-            "on the site that it chooses between, or use a zero-inflated distribution."
+            f"Latent site {endless[0]!r} of {program.source.name} is discrete, and its values "
+            "cannot be listed. List them with dist.Categorical, or marginalise it."
         )
 
 
@@ -320,7 +338,7 @@ def _check_mean(program: Program) -> None:
         if len(program.observed) == 1:
             jax.eval_shape(lambda p: p.row_means(p.run(plausible, *p.blank_rows(1))), program)
             return
-        reason = "it observes several sites"
+        reason = "its reward has several parts"
     except NotImplementedError:
         reason = "its reward distribution has no mean"
     raise ModelError(
@@ -332,8 +350,8 @@ def _check_mean(program: Program) -> None:
 @partial(lanes.jit, effort="none")
 def _probe(program: Program) -> Any:
     """Evaluate rows of every arm at arbitrary latents, together and one at a time."""
-    rows = program.arms + _MORE
-    arm = jnp.concatenate([jnp.arange(program.arms)[::-1], np.arange(_MORE) ** 2 % program.arms])
+    rows = program.arms + MORE
+    arm = jnp.concatenate([jnp.arange(program.arms)[::-1], np.arange(MORE) ** 2 % program.arms])
     arm = arm.astype("int32")
     rng = np.random.default_rng(0)
 

@@ -6,12 +6,13 @@ entry, by standardising each against a Gaussian guess at its conditional posteri
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import betaln, gammaln
@@ -19,7 +20,6 @@ from numpyro.distributions import biject_to, transforms
 
 from bayesbandit.core import Component
 from bayesbandit.tracing import distributions, forms
-from bayesbandit.tracing.contract import ModelError
 from bayesbandit.tracing.program import Latents, Program, drawn_density, log_factor
 
 
@@ -69,21 +69,19 @@ class Coordinates(Component):
     has_hierarchy: bool = eqx.field(static=True)
     """Whether a frame's numbers matter."""
     bounded_sites: frozenset[str] = eqx.field(static=True, default=frozenset())
+    choice_counts: tuple[int, ...] = eqx.field(static=True, default=())
 
     @classmethod
     def of(cls, program: Program, frame_all: bool = False) -> "Coordinates":
         """Coordinates that frame the hierarchical and the correlated sites, or all sites."""
         shapes: dict[str, tuple[int, ...]] = {}
-        bounded = set()
+        bounded, choices = set(), {}
 
         def value_of(site: dict[str, Any]) -> Array:
-            if type(distributions.unwrapped(site["fn"])) is dist.ImproperUniform:
-                raise ModelError(
-                    f"Site {site['name']!r} has an improper prior, but a bandit must draw from its "
-                    "prior before there are data. Give it a proper one."
-                )
-            transform = biject_to(distributions.base_support(site["fn"]))
-            if not isinstance(transform, transforms.IdentityTransform):
+            transform = _to_support(site["fn"])
+            if isinstance(transform, _Listing):
+                choices[site["name"]] = transform.count
+            elif not isinstance(transform, transforms.IdentityTransform):
                 bounded.add(site["name"])
             shapes[site["name"]] = tuple(transform.inverse_shape(sizes[site["name"]]))
             return transform(jnp.zeros(shapes[site["name"]]))
@@ -99,12 +97,21 @@ class Coordinates(Component):
             and (frame_all or any(parameter.latent for parameter in form.parameters.values()))
         }
         ordered = tuple(shapes[site.name] for site in program.latents)
+        counts = tuple(choices.get(site.name, 0) for site in program.latents)
         framed = frozenset(correlated | hierarchical)
-        return cls(program, ordered, framed, bool(hierarchical), frozenset(bounded))
+        return cls(program, ordered, framed, bool(hierarchical), frozenset(bounded), counts)
 
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
+
+    @property
+    def choices(self) -> np.ndarray:
+        """How many values `[D]` each discrete entry has, which it numbers from 0. Others have 0."""
+        return self.by_entry(self.choice_counts)
+
+    def by_entry(self, by_site: Sequence[Any]) -> np.ndarray:
+        return np.repeat(by_site, [math.prod(shape) for shape in self.shapes])
 
     def at(self, position: Array, frame: Frame | None = None) -> Point:
         """The point at plain unconstrained coordinates."""
@@ -136,7 +143,7 @@ class Coordinates(Component):
             if frame is not None and name in self.framed_sites:
                 prior = distributions.unwrapped(site["fn"])
                 standard = _standardiser(prior, precision[name], slope[name])
-            transform = biject_to(distributions.base_support(site["fn"]))
+            transform = _to_support(site["fn"])
             plain[name], framed[name] = free_value(name, transform, standard)
             free, value = plain[name], transform(plain[name])
             stretch = transform.log_abs_det_jacobian(free, value).sum()
@@ -168,6 +175,31 @@ class Coordinates(Component):
             site.name: piece.reshape(shape)
             for site, shape, piece in zip(self.program.latents, self.shapes, pieces, strict=True)
         }
+
+
+class _Listing:
+    """Maps the numbers from 0 to a discrete site's values, as a transform would."""
+
+    def __init__(self, prior: Any) -> None:
+        values = distributions.unwrapped(prior, masks=True).enumerate_support(expand=False)
+        self.lowest, self.count = jnp.asarray(values, "int32").ravel()[0], len(values)
+
+    def __call__(self, free: Array) -> Array:
+        return self.lowest + jnp.round(free).astype("int32")
+
+    def inv(self, value: Array) -> Array:
+        return (value - self.lowest).astype(float)
+
+    def inverse_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    def log_abs_det_jacobian(self, free: Array, value: Array) -> Array:
+        return jnp.zeros(())
+
+
+def _to_support(prior: Any) -> Any:
+    support = distributions.base_support(prior)
+    return _Listing(prior) if support.is_discrete else biject_to(support)
 
 
 class _Affine(NamedTuple):

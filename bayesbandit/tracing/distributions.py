@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions import constraints
+from numpyro.distributions import biject_to, constraints
 
 from bayesbandit import random
+from bayesbandit.tracing import transformed
 from bayesbandit.tracing.truncated import TruncatedNormal
 
 
@@ -98,15 +100,36 @@ def base_support(distribution: Any) -> Any:
     return support
 
 
+def site_shape(site: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
+
+
+def plausible(site: dict[str, Any], noise: Callable[..., Array] = jnp.zeros) -> Array:
+    """A value in a site's support, found without its sampler, and moved by `noise(shape)`."""
+    support, shape = base_support(site["fn"]), site_shape(site)
+    if not support.is_discrete:
+        transform = biject_to(support)
+        return transform(noise(transform.inverse_shape(shape)))
+    lowest = support.feasible_like(jnp.zeros(shape, "int32"))
+    lowest = lowest if hasattr(support, "values") else jnp.asarray(lowest).astype("int32")
+    if support.event_dim:
+        return lowest
+    return jnp.where((noise(shape) > 0) & support(lowest + 1), lowest + 1, lowest)
+
+
 def mean(distribution: Any) -> Array:
     """The mean. Raises NotImplementedError where there is none, or only that of a label."""
     base = unwrapped(distribution, masks=True)
     if isinstance(base, dist.CategoricalProbs | dist.CategoricalLogits | dist.Cauchy):
         raise NotImplementedError
-    truncated = TruncatedNormal.of(base)
-    return jnp.broadcast_to(
-        truncated.mean() if truncated else base.mean, distribution.shape()
-    ).astype(float)
+    if type(base) is dist.TransformedDistribution:
+        inner = unwrapped(base.base_dist)
+        if isinstance(inner, dist.Cauchy):
+            raise NotImplementedError
+        found = transformed.mean(inner, base.transforms, base.support)
+    else:
+        found = truncated.mean() if (truncated := TruncatedNormal.of(base)) else base.mean
+    return jnp.broadcast_to(found, distribution.shape()).astype(float)
 
 
 def draw(key: Array, distribution: Any) -> Array:
@@ -118,6 +141,8 @@ def draw(key: Array, distribution: Any) -> Array:
         whole = copy.copy(base)  # NumPyro draws only from a whole number of trials, typed as one
         whole.total_count = jnp.asarray(base.total_count).astype(int)
         return whole.expand(distribution.shape()).sample(key)
+    if type(base) is dist.ImproperUniform:  # only somewhere for a sampler to start
+        return plausible({"fn": distribution, "kwargs": {}}, partial(random.normal, key))
     sampler = _SAMPLERS.get(type(base))
     return distribution.sample(key) if sampler is None else sampler(key, base, distribution.shape())
 

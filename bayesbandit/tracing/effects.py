@@ -5,21 +5,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
 from bayesbandit.backend import lanes
 from bayesbandit.backend.lanes import graph
-from bayesbandit.tracing import distributions
-from bayesbandit.tracing.program import Latents, ModelError, Program, log_density, plausible
+from bayesbandit.tracing import censoring, distributions
+from bayesbandit.tracing.distributions import plausible
+from bayesbandit.tracing.program import Latents, ModelError, Program, log_density
 
 _KEY = "numpyro.prng_key()"
-_CENSORED = (
-    dist.LeftCensoredDistribution,
-    dist.RightCensoredDistribution,
-    dist.IntervalCensoredDistribution,
-)
 
 
 class _Inputs(Messenger):
@@ -57,8 +52,10 @@ class _Inputs(Messenger):
                 )
 
 
-def check_effects(program: Program) -> None:
-    """Raise unless the density depends only on the latents, the rows and `params`."""
+def check_effects(program: Program) -> tuple[str, ...]:
+    """Raise unless the density depends only on the latents, the rows, `params`, and the sites of
+    `numpyro.param` that are returned.
+    """
     model, sites, asked = program.source.name, {}, set()
     names: list[str] = []
 
@@ -89,21 +86,23 @@ def check_effects(program: Program) -> None:
         if n.removesuffix("centered") + "decentered" not in sites
     }
     if not shifts:
-        return
+        return ()
     flat = graph.flatten(jax.make_jaxpr(densities)(shifts, program))
     used = {value for operation in flat.operations for value in operation.inputs}
-    for name, value in zip(shifts, flat.inputs, strict=False):
-        if value in used and name == _KEY:
+    needed = [name for name, value in zip(shifts, flat.inputs, strict=False) if value in used]
+    if _KEY in needed:
+        raise ModelError(
+            f"{model} depends on {_KEY}, which would be the same in every run. Draw what is "
+            "random, such as a network's weights, with numpyro.sample."
+        )
+    for name in needed:
+        if not eqx.is_array_like(next(iter(sites[name]["args"]), None)):
             raise ModelError(
-                f"{model} depends on {_KEY}, which would be the same in every run. Draw what is "
-                "random, such as a network's weights, with numpyro.sample."
+                f"Site {name!r} of {model} is a numpyro.param whose first value is not one array. "
+                "Give it a prior with numpyro.sample, or for a network with random_eqx_module, "
+                "random_nnx_module or random_flax_module."
             )
-        if value in used:
-            raise ModelError(
-                f"Site {name!r} of {model} is a numpyro.param, which would keep its first value. "
-                f"Give it a prior, as in numpyro.sample({name!r}, dist.LogNormal(0, 2)), or if it "
-                "is known, pass it in params=."
-            )
+    return tuple(needed)
 
 
 def misdrawn_sites(
@@ -115,8 +114,20 @@ def misdrawn_sites(
 
     def is_misdrawn(name: str) -> Array:
         density = log_density(drawn[name] | {"scale": None}) if name in rewards else 0
-        is_censored = isinstance(distributions.unwrapped(fitted[name]["fn"], True), _CENSORED)
-        agrees = jnp.isclose(log_density(fitted[name]), density, rtol=1e-9, equal_nan=True)
-        return is_censored | ~agrees.all()
+        own, is_censored = log_density(fitted[name]), _is_censored(fitted[name]["fn"])
+        if is_censored and program.censors and name in rewards:
+            own, density = (log_density(_uncensored(sites[name])) for sites in (fitted, drawn))
+            is_censored = fitted[name]["scale"] is not None
+        return is_censored | ~jnp.isclose(own, density, rtol=1e-9, equal_nan=True).all()
 
     return jnp.stack([is_misdrawn(name) for name in program.likelihood_sites])
+
+
+def _is_censored(distribution: Any) -> bool:
+    return isinstance(distributions.unwrapped(distribution, masks=True), censoring.FAMILIES)
+
+
+def _uncensored(site: dict[str, Any]) -> dict[str, Any]:
+    if not _is_censored(site["fn"]):
+        return site
+    return site | {"fn": distributions.unwrapped(site["fn"], masks=True).base_dist}

@@ -10,10 +10,8 @@ from numpyro.distributions import constraints
 
 from bayesbandit.core import Support
 from bayesbandit.tracing import distributions
-from bayesbandit.tracing.program import (
-    Program,
-    plausible,
-)
+from bayesbandit.tracing.distributions import plausible
+from bayesbandit.tracing.program import Program
 
 _ENDS = (("lower_bound", -math.inf), ("upper_bound", math.inf))
 

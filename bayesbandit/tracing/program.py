@@ -1,7 +1,7 @@
 """A NumPyro function as a pytree that can be run on rows with given latents."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,16 +9,20 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
-from numpyro.distributions import biject_to
+from numpyro.primitives import Messenger
 
 from bayesbandit.backend import lanes
 from bayesbandit.core import Component
 from bayesbandit.data.labelling import Labels
 from bayesbandit.data.schema import Schema
-from bayesbandit.tracing import distributions
+from bayesbandit.tracing import censoring, distributions, marginal, observing, vectors
 from bayesbandit.tracing.captured import with_own_arrays
+from bayesbandit.tracing.distributions import plausible
+from bayesbandit.tracing.observing import Observation
 
 Latents = dict[str, Array]
 Sites = dict[str, dict[str, Any]]
@@ -57,6 +61,14 @@ class Source:
     def takes(self, argument: str) -> bool:
         return argument in self._arguments
 
+    @property
+    def optional_arguments(self) -> list[str]:
+        """Those that are None unless given, any of which may be a reward."""
+        arguments = inspect.signature(self.function).parameters.values()
+        return [
+            a.name for a in arguments if a.default is None and a.name not in ("x", *self.settings)
+        ]
+
     @cached_property
     def _arguments(self) -> frozenset[str]:
         return frozenset(inspect.signature(self.function).parameters)
@@ -92,6 +104,18 @@ class Program(Component):
     looks_up_features: bool = eqx.field(static=True, default=False)
     """Whether some features would make it read past the end of an array."""
     overrides_mean: bool = eqx.field(static=True, default=False)
+    observations: tuple[Observation, ...] = eqx.field(static=True, default=())
+    """How its sites observe their arguments, if any has another name or a transform."""
+    row_latent: tuple[str, str] | None = eqx.field(static=True, default=None)
+    """A site that each row has for itself, and the observed site that it is merged with."""
+    vector: tuple[str, int] | None = eqx.field(static=True, default=None)
+    """The name and length of a reward that is a vector, each of whose entries is then a site."""
+    censors: bool = eqx.field(static=True, default=False)
+    """Whether it cuts off its reward at a limit that it knows."""
+    learnt_params: tuple[str, ...] = eqx.field(static=True, default=())
+    """Sites of `numpyro.param` that it treats as latents with flat priors."""
+    flat_sites: tuple[str, ...] = eqx.field(static=True, default=())
+    """The latents whose priors are improper."""
 
     @property
     def x_shape(self) -> tuple[int, ...] | None:
@@ -106,6 +130,14 @@ class Program(Component):
     ) -> Sites:
         """Trace the function, asking `value_of(site)` for each value that is not observed."""
         function, arguments = with_own_arrays(self.source.function), self.arguments(x, reward)
+        if self.learnt_params:
+            function = _Flattening(function, self.learnt_params)
+        if self.observations:
+            function = observing.as_given(function, self.observations)
+        if self.row_latent:
+            function = marginal.without(function, *self.row_latent, EXPECTED)
+        if self.vector:
+            function = vectors.by_entry(function, *self.vector)
 
         def unobserved(site: dict[str, Any]) -> Any:
             return value_of(site) if site["type"] == "sample" and site["value"] is None else None
@@ -207,7 +239,13 @@ class Program(Component):
             return distributions.draw(site_key, site["fn"])
 
         sites = self.run(value_of, arm, x)
-        return self.from_sites({name: sites[name]["value"].astype(float) for name in names})
+        drawn = self.from_sites({name: sites[name]["value"].astype(float) for name in names})
+        return self.censored(latents, arm, x, drawn) if self.censors else drawn
+
+    def censored(self, latents: Latents, arm: Array, x: Array | None, drawn: Array) -> Array | None:
+        """Rewards cut off at the model's limit, or None if it has none."""
+        name = self.observed[0].name
+        return censoring.censored(lambda own: self.sites(latents, arm, x, own)[name]["fn"], drawn)
 
     def expected_reward(self, latents: Latents, x: Array | None = None) -> Array:
         """Each arm's expected reward `[K]`, at features `x[K, ...]` if the model takes any."""
@@ -229,10 +267,36 @@ class Program(Component):
             return jnp.asarray(jnp.inf)
         return jnp.stack(ratios).max()
 
+    def require_proper(self, purpose: str, known: Collection[str] = ()) -> None:
+        """Raise if a latent that is not `known` cannot be drawn from its prior."""
+        if flat := [name for name in self.flat_sites if name not in known]:
+            kind = (
+                "is a numpyro.param" if flat[0] in self.learnt_params else "has an improper prior"
+            )
+            raise ModelError(
+                f"Site {flat[0]!r} of {self.source.name} {kind}, but {purpose}. Give it a prior, "
+                f"as in numpyro.sample({flat[0]!r}, dist.Normal(0, 10)), or if it is known, pass "
+                "it in params=."
+            )
+
     def blank_rows(self, rows: int) -> tuple[Array, Array | None]:
         """Arms and features for a run whose rows do not matter."""
         x = None if self.x_shape is None else jnp.zeros((rows, *self.x_shape))
         return jnp.zeros(rows, "int32"), x
+
+
+class _Flattening(Messenger):
+    """Makes some `numpyro.param` sites latent, with flat priors over their constraints."""
+
+    def __init__(self, function: Callable[..., Any], names: tuple[str, ...]) -> None:
+        super().__init__(function)
+        self.names = names
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if message["type"] == "param" and message["name"] in self.names:
+            support = message["kwargs"].get("constraint", dist.constraints.real)
+            prior = dist.ImproperUniform(support, (), jnp.shape(message["args"][0]))
+            message.update(value=numpyro.sample(message["name"], prior), stop=True)
 
 
 def log_density(site: dict[str, Any]) -> Array:
@@ -257,23 +321,6 @@ def log_factor(site: dict[str, Any]) -> Array:
     """What one of the `factors` adds to the log density that the prior is drawn from."""
     whole = log_density(site).sum()
     return whole if site["is_observed"] else whole - drawn_density(site)
-
-
-def site_shape(site: dict[str, Any]) -> tuple[int, ...]:
-    return tuple(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
-
-
-def plausible(site: dict[str, Any], noise: Callable[..., Array] = jnp.zeros) -> Array:
-    """A value in a site's support, found without its sampler, and moved by `noise(shape)`."""
-    support, shape = distributions.base_support(site["fn"]), site_shape(site)
-    if not support.is_discrete:
-        transform = biject_to(support)
-        return transform(noise(transform.inverse_shape(shape)))
-    lowest = support.feasible_like(jnp.zeros(shape, "int32"))
-    lowest = lowest if hasattr(support, "values") else jnp.asarray(lowest).astype("int32")
-    if support.event_dim:
-        return lowest
-    return jnp.where((noise(shape) > 0) & support(lowest + 1), lowest + 1, lowest)
 
 
 def _looked_up(values: Sequence[Any], codes: Array) -> Array:

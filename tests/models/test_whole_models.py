@@ -41,7 +41,7 @@ def counted():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (normal(sd_of=lambda: numpyro.param("sd", 1.0)), "'sd' .* numpyro.param.*Give it a prior"),
+        (normal(sd_of=lambda: numpyro.param("net", {"sd": 1.0})["sd"]), "'net' .* numpyro.param"),
         (normal(lambda: means() + jax.random.normal(numpyro.prng_key())), "prng_key"),
         (normal(sd_of=counted), "'calls' .* mutable"),
         (normal(subsampled), "'arms' .* subsamples"),
@@ -74,7 +74,7 @@ def test_a_scaled_prior_is_the_prior():
 
 def censored(arm, reward=None):
     rate = sample("rate", dist.Gamma(2, 2).expand([3]))
-    is_cut = jnp.zeros(arm.shape, bool) if reward is None else reward >= 1.5
+    is_cut = arm == 1
     numpyro.deterministic("expected_reward", 1 / rate[arm])
     sample(
         "reward", dist.RightCensoredDistribution(dist.Exponential(rate[arm]), is_cut), obs=reward
