@@ -8,9 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pytest
 from numpyro import deterministic, plate, sample
-from numpyro.contrib.module import random_eqx_module
+from numpyro.contrib.control_flow import scan
+from numpyro.contrib.hsgp.approximation import hsgp_squared_exponential
+from numpyro.contrib.module import random_eqx_module, random_flax_module
 from numpyro.distributions import constraints, transforms
+from numpyro.infer.reparam import CircularReparam, TransformReparam
 
 IDIOMS = {}
 
@@ -184,3 +188,115 @@ def random_walk(arm, reward=None):
 def vague_prior(arm, reward=None):
     noise = sample("precision", dist.Gamma(0.001, 0.001)) ** -0.5
     sample("reward", dist.Normal(worth(means(1000.0)[arm]), noise), obs=reward)
+
+
+@idiom()
+def flax_network(arm, day, reward=None):
+    linen = pytest.importorskip("flax.linen")
+    layers = linen.Sequential([linen.Dense(3), jnp.tanh, linen.Dense(1)])
+    network = random_flax_module("net", layers, dist.Normal(0, 0.5), input_shape=(4,))
+    inputs = jnp.column_stack([jax.nn.one_hot(arm, 3), day / 10])
+    sample("reward", dist.Normal(worth(network(inputs)[:, 0]), 1), obs=reward)
+
+
+@idiom(argument="y")
+def eight_schools(arm, y=None):
+    centre, tau = sample("centre", dist.Normal(0, 5)), sample("tau", dist.HalfCauchy(1))
+    with plate("schools", 3), numpyro.handlers.reparam(config={"theta": TransformReparam()}):
+        shift = transforms.AffineTransform(centre, tau)
+        theta = sample("theta", dist.TransformedDistribution(dist.Normal(0.0, 1.0), shift))
+    with plate("pupils", len(arm)):
+        sample("obs", dist.Normal(worth(theta[arm]), 3), obs=y)
+
+
+@idiom(argument="rating")
+def ordered_cutpoints(arm, rating=None):
+    ordered = dist.TransformedDistribution(dist.Normal().expand([3]), transforms.OrderedTransform())
+    stars = dist.OrderedLogistic(means()[arm], sample("cutpoints", ordered))
+    worth(stars.probs @ jnp.arange(4.0))
+    sample("Y", stars, obs=rating)
+
+
+@idiom()
+def zero_inflated(arm, reward=None):
+    gate, rate = sample("gate", dist.Beta(2, 4)), jnp.exp(1 + means()[arm])
+    worth((1 - gate) * rate)
+    sample("reward", dist.ZeroInflatedPoisson(gate, rate), obs=reward)
+
+
+@idiom(argument="hits")
+def partial_pooling(arm, day, hits=None):
+    level, kappa = sample("level", dist.Uniform(0, 1)), sample("kappa", dist.Pareto(5, 1.5))
+    with plate("players", 3):
+        chance = sample("chance", dist.Beta(level * kappa, (1 - level) * kappa))
+    sample("obs", dist.Binomial(day + 1, probs=worth(chance[arm])), obs=hits)
+
+
+@idiom()
+def correlated_slopes(arm, day, reward=None):
+    scales, root = (
+        sample("scales", dist.HalfNormal(1).expand([2])),
+        sample("L", dist.LKJCholesky(2)),
+    )
+    with plate("arms", 3):
+        line = sample(
+            "line", dist.MultivariateNormal(jnp.zeros(2), scale_tril=scales[:, None] * root)
+        )
+    sample("reward", dist.Normal(worth(line[arm, 0] + line[arm, 1] * day / 10), 1), obs=reward)
+
+
+@idiom(argument="Y")
+def kernel(arm, Y=None):
+    height, length = (
+        sample("height", dist.LogNormal(0, 0.5)),
+        sample("length", dist.LogNormal(0, 0.5)),
+    )
+    gaps = jnp.arange(3.0)[:, None] - jnp.arange(3.0)
+    covariance = height * jnp.exp(-0.5 * jnp.power(gaps / length, 2.0)) + 1e-3 * jnp.eye(3)
+    curve = sample("curve", dist.MultivariateNormal(jnp.zeros(3), covariance_matrix=covariance))
+    sample("Y", dist.Normal(worth(curve[arm]), 1), obs=Y)
+
+
+@idiom()
+def hilbert_space(arm, day, reward=None):
+    length = sample("length", dist.InverseGamma(6, 3))
+    trend = hsgp_squared_exponential(x=day / 5 - 1, alpha=0.5, length=length, ell=2.0, m=6)
+    sample("reward", dist.Normal(worth(means()[arm] + trend), 1), obs=reward)
+
+
+def sticks():
+    breaks = sample("breaks", dist.Beta(1, 1).expand([2]))
+    weights = jnp.append(breaks, 1) * jnp.append(1, jnp.cumprod(1 - breaks))
+    return weights, sample("rates", dist.LogNormal(jnp.array([0.0, 2, 4]), 0.2)), means(0.3)
+
+
+def summed_sticks(arm, reward=None):
+    weights, rates, mu = sticks()
+    worth(jnp.exp(mu[arm]) * (weights @ rates))
+    parts = dist.Poisson(jnp.exp(mu[arm, None]) * rates)
+    sample("reward", dist.MixtureSameFamily(dist.Categorical(weights), parts), obs=reward)
+
+
+@idiom(summed_sticks)
+def stick_breaking(arm, reward=None):
+    weights, rates, mu = sticks()
+    with plate("data", len(arm)):
+        cluster = sample("cluster", dist.Categorical(weights))
+        sample("obs", dist.Poisson(jnp.exp(mu[arm]) * rates[cluster]), obs=reward)
+
+
+@idiom()
+def autoregression(arm, reward=None):
+    def step(before, _):
+        return (sample("mu", dist.Normal(memory * before, 1)),) * 2
+
+    memory = sample("memory", dist.Uniform(0, 1))
+    sample("reward", dist.Normal(worth(scan(step, 0.0, None, length=3)[1][arm]), 1), obs=reward)
+
+
+@idiom()
+def angles(arm, reward=None):
+    with numpyro.handlers.reparam(config={"heading": CircularReparam()}):
+        heading = sample("heading", dist.VonMises(jnp.zeros(3), 1.0))
+    worth(jnp.cos(heading[arm]))
+    sample("reward", dist.VonMises(heading[arm], sample("focus", dist.Gamma(4, 1))), obs=reward)

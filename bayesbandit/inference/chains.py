@@ -29,7 +29,8 @@ _POINTS = _CHAINS * _WINDOW
 _MOST_WINDOWS, _MOST_STEPS, _MOST_GRADIENTS = 50, 256, 50_000
 _ACCEPTANCE, _DURATION = 0.8, 1.6
 _EFFECTIVE_SHARE = 0.4
-_SPLIT = 0.06  # of that share: the chains are in different modes, and more moves will not help
+_ATTEMPTS, _PATIENCE = 4, 10  # an attempt may take this many times the fewest moves
+_SPLIT = 2 * _CHAINS  # effective draws, if chains are in different modes
 _CHUNK, _SHORT_CHUNK = 1024, 64
 _LARGEST_ERROR = 0.05  # the sd of a stand-in's log density about the true one
 
@@ -77,9 +78,25 @@ class _Chains:
         self.frame = Frame(zeros, zeros)
         self.metric = Metric.diagonal(np.ones(self.size))
         self.step_size, self.duration, self.most_steps = self.size**-0.25, _DURATION, _MOST_STEPS
+        self.acceptance = _ACCEPTANCE
         self._start(positions, is_near)
         self._warm_up()
-        return self._draw(draws)
+        were_split = False
+        for attempt in range(_ATTEMPTS):
+            found, effective = self._draw(draws, may_give_up=attempt < _ATTEMPTS - 1)
+            share, is_split = effective / (_EFFECTIVE_SHARE * draws), effective < _SPLIT
+            if share >= 1 or (is_split and were_split) or self.gradients > _MOST_GRADIENTS:
+                break
+            were_split = is_split
+            self._try_harder(found)
+        return self._converted(_plain, found), share >= 0.5
+
+    def _try_harder(self, framed: np.ndarray) -> None:
+        """Learn from these draws, and take smaller steps and longer moves."""
+        self._retune(self._evaluated(framed[:, :: framed.shape[1] // _POINTS]))
+        self.acceptance, self.duration = (1 + self.acceptance) / 2, 2 * self.duration
+        for _ in range(3 * _WINDOW):
+            self._move(True)
 
     def agrees_with(self, other: Target, positions: np.ndarray) -> bool:
         """Whether another target is this one at these draws. If so, no mean moves by 0.05 sd."""
@@ -134,8 +151,11 @@ class _Chains:
                 self._retune(jax.tree.map(lambda each: each.reshape(*each.shape[:-2], -1), window))
             level = self.state.density.mean()
 
-    def _draw(self, count: int) -> tuple[np.ndarray, bool]:
-        """Thin more and more, until even the slowest latent has enough effective draws."""
+    def _draw(self, count: int, may_give_up: bool) -> tuple[np.ndarray, float]:
+        """Thin more and more, until even the slowest latent has enough effective draws.
+
+        Returns the draws, in the frame's coordinates, and that number.
+        """
         length, kept, stride = count // _CHAINS, [], 1
         for moved in itertools.count(1):
             position = self._move(False).position
@@ -144,22 +164,25 @@ class _Chains:
                 continue
             draws = np.stack([kept[i] for i in np.linspace(0, len(kept) - 1, length, dtype=int)], 1)
             varies = self.is_smooth[:, 0] | (np.ptp(draws, axis=(1, 2)) > 0)
-            share = _least_effective(draws[varies]) / (_EFFECTIVE_SHARE * count)
+            effective = _least_effective(draws[varies])
+            share = effective / (_EFFECTIVE_SHARE * count)
             self.percent = max(self.percent, int(40 + 59 * min(share, 1)))
-            is_split = moved >= 4 * length and share < _SPLIT
-            if share >= 1 or is_split or self.gradients > _MOST_GRADIENTS:
+            is_behind = may_give_up and moved >= 2 * length and share < moved / (_PATIENCE * length)
+            if share >= 1 or is_behind or self.gradients > _MOST_GRADIENTS:
                 break
             if len(kept) >= 4 * length:
                 kept, stride = kept[1::2], 2 * stride
-        by_chain = draws.swapaxes(1, 2).reshape(self.size, count)
-        return self._converted(_plain, by_chain), share >= 0.5
+        return draws.swapaxes(1, 2).reshape(self.size, count), effective
 
     def _move(self, adapts: bool) -> Evaluated:
         steps = int(np.clip(np.ceil(self.duration / self.step_size), 1, self.most_steps))
         self.state, chance = self._travel(self.state, self.step_size, steps)
         self.gradients += steps
         if adapts:
-            change = 0.25 if chance < 0.1 else np.exp(chance - _ACCEPTANCE)
+            miss = chance - self.acceptance
+            change = (
+                0.25 if chance < 0.1 else np.exp(np.clip(miss / (1 - self.acceptance) / 5, -1, 1))
+            )
             self.step_size = min(self.step_size * change, _DURATION / 2)
         return self.state
 

@@ -73,7 +73,7 @@ def parameters(
     program: Program, latents: Latents, arm: Array, x: Array | None, reward: Any = None
 ) -> dict[str, dict[str, Array]]:
     """The parameters of each sample site's distribution."""
-    return _parameters(program.sites(latents, arm, x, reward))
+    return parameters_of(program.sites(latents, arm, x, reward))
 
 
 def site_forms(program: Program) -> dict[str, SiteForm] | None:
@@ -90,7 +90,7 @@ def _site_forms(structure: Any, leaves: tuple[Any, ...]) -> dict[str, SiteForm] 
     return forms if code == other_code else None
 
 
-def _parameters(sites: dict[str, Any]) -> dict[str, dict[str, Array]]:
+def parameters_of(sites: dict[str, Any]) -> dict[str, dict[str, Array]]:
     found = {}
     for name, site in sites.items():
         if site["type"] == "sample":
@@ -105,7 +105,7 @@ def _analyse(program: Program, rows: int) -> tuple[dict[str, SiteForm], list[Any
 
     def trace(program: Program, latents: Latents, arm: Array, x: Any, reward: Any) -> Any:
         sites = program.sites(latents, arm, x, reward)
-        found = _parameters(sites)
+        found = parameters_of(sites)
         for name in found:
             family = type(distributions.unwrapped(sites[name]["fn"]))
             kinds[name] = family, sites[name]["scale"] is not None

@@ -9,16 +9,16 @@ import numpyro.distributions as dist
 
 from bayesbandit.backend.lanes import graph
 from bayesbandit.data import checks
-from bayesbandit.tracing import distributions, marginal
+from bayesbandit.tracing import distributions, forms, marginal
 from bayesbandit.tracing.distributions import plausible, site_shape
 from bayesbandit.tracing.observing import Observation, steps_back
-from bayesbandit.tracing.program import ModelError, Program, Sites, is_weighted
+from bayesbandit.tracing.program import EXPECTED, ModelError, Program, Sites, is_weighted
 from bayesbandit.tracing.vectors import MOST_ENTRIES
 
 FEW, MORE = 5, 7
 """Numbers of rows to trace with."""
 
-_MOST_VALUES = 1000
+_MOST_VALUES, _UNUSUAL_ROWS = 1000, 1009
 # Their likelihood has one peak and light tails, as quadrature needs.
 _SMOOTH = (
     *(dist.BernoulliLogits, dist.BernoulliProbs, dist.BinomialLogits, dist.BinomialProbs),
@@ -87,6 +87,13 @@ def _observing(
     sites = [
         Observation(name, argument, steps) for name, steps in ways.items() if steps is not None
     ]
+    per_row = [name for name in shapes if shapes[name].shape == (FEW,)]
+    if per_row and not sites and any(flat.inputs[0] in step.inputs for step in flat.operations):
+        raise ModelError(
+            f"Site {per_row[0]!r} of {program.source.name} must observe {argument} unchanged, or "
+            "through logarithms and constants. For anything else, transform the distribution "
+            "instead, with dist.TransformedDistribution, or the rewards before you pass them."
+        )
     if len(sites) != 1 or (sites[0].steps and discrete[sites[0].site]):
         return {}
     return {sites[0].site: (sites[0], typed)}
@@ -106,7 +113,7 @@ def _by_row(program: Program, rewards: list[str]) -> tuple[str | None, int]:
             if not (name in rewards or site["is_observed"])
             and (site_shape(site), name in more and site_shape(more[name])) == ((FEW,), (MORE,))
         ]
-        if names and (obstacle := _obstacle(few, names, rewards)):
+        if names and (obstacle := _obstacle(few, names, rewards) or _mixing(program, names[0])):
             raise ModelError(
                 f"The shape of latent site {names[0]!r} in {program.source.name} depends on the "
                 f"number of rows, and it cannot be integrated out, as {obstacle}. Size latents by "
@@ -117,7 +124,7 @@ def _by_row(program: Program, rewards: list[str]) -> tuple[str | None, int]:
     names: list[str] = []
     jax.eval_shape(trace, program)
     first, second = (site_shape(sites[rewards[0]]) for sites in traces)
-    is_vector = len(first) == 2 and second == (MORE, first[1])
+    is_vector = len(first) == 2 and first[1] > 1 and second == (MORE, first[1])
     size = checks.count("the length of a reward", first[1], 2, MOST_ENTRIES) if is_vector else 0
     return names[0] if names else None, size
 
@@ -127,12 +134,10 @@ def _obstacle(sites: Sites, names: list[str], rewards: list[str]) -> str | None:
     prior, later = latent["fn"], list(sites)[list(sites).index(names[0]) + 1 :]
     if len(names) > 1 or len(rewards) > 1 or any(sites[name]["is_observed"] for name in later):
         return "that needs one such site and one observed site"
-    if (
-        is_weighted(latent)
-        or is_weighted(reward)
-        or prior.event_shape
-        or reward["fn"].shape() != (FEW,)
-    ):
+    if sum(not site["is_observed"] for site in sites.values()) == 2:
+        return "nothing would be left to learn"
+    is_vector = prior.event_shape or reward["fn"].shape() != (FEW,)
+    if is_weighted(latent) or is_weighted(reward) or is_vector:
         return "it or the reward is scaled, masked or a vector"
     if not _has_fixed_support(reward["fn"]):
         return "the rewards' range may depend on it"
@@ -142,6 +147,21 @@ def _obstacle(sites: Sites, names: list[str], rewards: list[str]) -> str | None:
         return "its prior is not finite, Normal or LogNormal"
     family = type(distributions.unwrapped(reward["fn"]))
     return None if family in _SMOOTH else f"quadrature is not safe under {family.__name__} rewards"
+
+
+def _mixing(program: Program, name: str) -> str | None:
+    """Integrating row by row would hide a row's reading of another row's latent."""
+
+    def parameters(arm: jax.Array, x: Any, own: jax.Array, program: Program) -> Any:
+        sites = program.sites({name: own}, arm, x)
+        return forms.parameters_of(sites), [sites[n]["value"] for n in sites if n == EXPECTED]
+
+    rows = program.blank_rows(_UNUSUAL_ROWS)
+    arguments = *rows, program.sites({}, *rows)[name]["value"], program
+    flat = graph.flatten(jax.make_jaxpr(parameters)(*arguments))
+    form_of = forms.value_forms(flat, [forms.Form()] * len(flat.inputs), _UNUSUAL_ROWS)
+    is_tangled = any(form_of(value).tangled for value in flat.outputs)
+    return "a row may read the values of other rows" if is_tangled else None
 
 
 def _has_fixed_support(reward: Any) -> bool:

@@ -23,7 +23,7 @@ def observe(loc, reward):
 
 
 BROKEN = {
-    "site named 'reward'": lambda arm, reward=None: sample("y", dist.Normal(mu()[arm]), obs=reward),
+    "site named 'reward'": lambda arm, reward=None: sample("y", dist.Normal(mu()[arm])),
     "argument reward=None": lambda arm: sample("reward", dist.Normal(mu()[arm])),
     "indexes past the end": lambda arm, reward=None: observe(mu(2)[arm], reward),
     "past the end of an array": lambda arm, reward=None: observe(mu()[arm + 1], reward),
@@ -37,7 +37,7 @@ BROKEN = {
     ),
     "must observe its argument unchanged": lambda arm, reward=None: observe(mu()[arm], None),
     "transform the distribution": lambda arm, reward=None: observe(
-        mu()[arm], None if reward is None else jnp.log(reward)
+        mu()[arm], None if reward is None else jnp.sqrt(reward)
     ),
     "jnp.where": lambda arm, reward=None: observe(mu()[arm] if arm[0] else 0, reward),
     "expected_reward": lambda arm, reward=None: sample(

@@ -1,13 +1,13 @@
 """Each idiom in a fit, in ArviZ, in a simulation and live, and against NumPyro's own samplers."""
 
 import inspect
+from contextlib import nullcontext
 from functools import cache
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from numpyro import handlers
 from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs
 
 import bayesbandit as bb
@@ -41,17 +41,8 @@ def reference(name):
     (_, function, _, argument), (_, x, reward) = IDIOMS[name], prepared(name)
     rows = {argument: reward} | ({} if x is None else {"day": x.day.to_numpy()})
     with jax.enable_x64(True):
-        sites = handlers.trace(
-            handlers.seed(
-                handlers.substitute(
-                    function, {"mu": np.zeros(3), "sd": 1.0} if name in FITS_ONLY else {}
-                ),
-                0,
-            )
-        ).get_trace(ARM, **rows)
-        latents = [s for s in sites.values() if s["type"] == "sample" and not s["is_observed"]]
         kernel = NUTS(function, target_accept_prob=0.95)
-        if any(site["fn"].support.is_discrete for site in latents):
+        if name in ("spike_and_slab", "change_point"):
             kernel = DiscreteHMCGibbs(kernel)
         run = MCMC(kernel, num_warmup=1000, num_samples=8000, progress_bar=False)
         run.run(jax.random.key(0), ARM, **rows)
@@ -89,10 +80,8 @@ def test_an_idiom(name):
     assert live.summary(at).n.sum() == 91
 
     world = bb.Model(IDIOMS[name].world, 3).environment(context=x)
-    result = bb.simulate(
-        bb.Thompson(model), world, rounds=200, replicates=8, seed=0, progress=False
-    )
+    # After one reward, a vague prior on the noise leaves a funnel hundreds of e-folds deep.
+    with pytest.warns(bb.FitWarning) if name == "vague_prior" else nullcontext():
+        result = bb.simulate(bb.Thompson(model), world, rounds=200, replicates=8, seed=0)
     lost = result.regret.mean("replicate").squeeze()
-    assert lost.isel(round=-1) - lost.sel(round=100, method="nearest") < lost.sel(
-        round=100, method="nearest"
-    )
+    assert lost.isel(round=-1) < 2 * lost.sel(round=100, method="nearest")

@@ -57,7 +57,7 @@ def test_a_reward_seen_through_a_transform(transform, exact):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (observing(lambda y: y if y is None else jnp.sqrt(y)), "'reward'"),
+        (observing(lambda y: y if y is None else jnp.sqrt(y)), "logarithms and constants"),
         (observing(lambda y: (y - y.mean()) / y.std()), "logarithms and constants"),
         (observing(jnp.sqrt), "logarithms and constants"),
         (observing(jnp.log, dist.Cauchy), "must say what an arm is worth"),
@@ -116,6 +116,8 @@ def test_the_mean_and_density_of_effects_and_mixtures():
     for prior, family in (dist.Gamma(2), dist.Normal), (dist.Normal(), dist.Cauchy):
         with pytest.raises(bb.ModelError, match="cannot be integrated out"):
             bb.Model(with_effect(prior, family), 3)
+    with pytest.raises(bb.ModelError, match="values of other rows"):
+        bb.Model(with_effect(dist.Bernoulli(0.5), lambda v: dist.Normal(jnp.roll(v, 1))), 3)
 
 
 def drawn(function, truth, context=None):
