@@ -285,13 +285,20 @@ def stick_breaking(arm, reward=None):
         sample("obs", dist.Poisson(jnp.exp(mu[arm]) * rates[cluster]), obs=reward)
 
 
-@idiom()
-def autoregression(arm, reward=None):
+def scanned(arm, reward=None):
     def step(before, _):
         return (sample("mu", dist.Normal(memory * before, 1)),) * 2
 
     memory = sample("memory", dist.Uniform(0, 1))
     sample("reward", dist.Normal(worth(scan(step, 0.0, None, length=3)[1][arm]), 1), obs=reward)
+
+
+@idiom(scanned)
+def autoregression(arm, reward=None):
+    """The rewrite that the error for `scanned` asks for."""
+    memory = sample("memory", dist.Uniform(0, 1))
+    mu = jax.lax.scan(lambda before, noise: (memory * before + noise,) * 2, 0.0, means())[1]
+    sample("reward", dist.Normal(mu[arm], 1), obs=reward)
 
 
 @idiom()
