@@ -33,7 +33,7 @@ nav:
   - Modelling:
       - Writing a model: models.md
       - Fitting and engines: inference.md
-      - idioms.md
+      - NumPyro's idioms: idioms.md
       - Contexts: contexts.md
   - Deciding:
       - Choosing a policy and an engine: choosing.md

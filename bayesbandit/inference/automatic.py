@@ -1,15 +1,15 @@
 """The engine behind "auto": SMC, which hands real data's large refits to Hamiltonian chains."""
 
-from typing import Self
+from typing import Any, Self
 
-import jax
 import numpy as np
 
 from bayesbandit.backend import lanes
 from bayesbandit.inference import chains
-from bayesbandit.inference.engine import Cloud
+from bayesbandit.inference.engine import Cloud, Fit
 from bayesbandit.inference.particles import Particles
 from bayesbandit.inference.smc import SMC
+from bayesbandit.inference.weighted import check_densities
 
 _MANY_LATENTS, _FEW_ROWS, _MANY_ROWS = 100, 64, 1000
 _VAGUE = 30  # between the prior's 16% and 84% points, for a logarithm or log-odds
@@ -42,41 +42,26 @@ def why_chains(belief: Particles, new_rows: int = 0) -> str | None:
     return f"the prior of {str(vague[0])!r} is too vague for SMC" if vague else None
 
 
-def deferring(belief: Particles, new_rows: int) -> Particles:
-    """The belief, set to leave its next refit to `caught_up` if that is one for chains."""
-    if why_chains(belief, new_rows) is None:
-        return belief
-    is_hopeless = new_rows > max(_FEW_ROWS, belief.history.counts.sum())
-    is_hopeless |= bool(belief.program.flat_sites) and not belief.counts["refits"]
-    return belief.replace(deferral="unweighed" if is_hopeless else "weighed")
+def is_hopeless(belief: Particles, new_rows: int) -> bool:
+    """Whether chains will refit it so surely that its draws need not weigh the new rows."""
+    has_no_prior = bool(belief.program.flat_sites) and not belief.counts["refits"]
+    are_many = new_rows > max(_FEW_ROWS, belief.history.counts.sum())
+    return bool(has_no_prior or are_many) and why_chains(belief, new_rows) is not None
 
 
-def caught_up(belief: Particles, key: np.ndarray) -> Particles:
-    """The belief after any refit that its last update deferred."""
-    if belief.deferral is None:
-        return belief
-    belief = belief.replace(deferral=None)
-    if not belief.demanded:
-        return belief
+def by_chains(belief: Particles, key: np.ndarray) -> Fit:
+    """A refit by Hamiltonian chains."""
     is_large = belief.coordinates.size + belief.history.filled > _COSTLY
     draws, is_near = _FEWER_DRAWS if is_large else _DRAWS, bool(belief.counts["refits"])
     try:
         positions, mixed = chains.sample(key, belief.target, belief.cloud.positions, draws, is_near)
     except chains.NoStart:
-        return jax.device_get(_explained(belief))
+        check_densities(lanes.jit(Particles.with_faults_marked, effort="some")(belief).broken)
+        raise
     if belief.program.flat_sites:
         _check_proper(belief, positions, mixed)
-    troubles = {"collapsed": np.asarray(False), "unmixed": np.asarray(not mixed)}
-    refitted = belief.replace(
-        cloud=Cloud(positions, np.zeros_like(positions[0])),
-        latest=troubles,
-        counts=belief.counts_after(troubles),
-        pending=np.zeros(()),
-        demanded=np.asarray(False),
-    )
-    if belief.kept is None:
-        return refitted
-    return refitted.replace(evidence=np.asarray(_row_evidence(refitted)))
+    troubles: Any = {"collapsed": np.asarray(False), "unmixed": np.asarray(not mixed)}
+    return Fit(Cloud(positions, np.zeros_like(positions[0])), belief.state, troubles)
 
 
 def _check_proper(belief: Particles, positions: np.ndarray, mixed: bool) -> None:
@@ -88,7 +73,3 @@ def _check_proper(belief: Particles, positions: np.ndarray, mixed: bool) -> None
     if not mixed or reach.max() > 1:
         others = set(program.flat_sites) - {names[reach.argmax()]}
         program.require_proper("these rows do not seem to make its posterior proper", others)
-
-
-_explained = lanes.jit(Particles.with_faults_marked, effort="some")
-_row_evidence = lanes.jit(Particles.row_evidence)

@@ -1,6 +1,7 @@
 """What the engines have in common: each refreshes a cloud of weighted draws."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -79,6 +80,23 @@ class Fit(NamedTuple):
     troubles: dict[str, Array]
 
 
+class Refit(NamedTuple):
+    """A refit as a loop, which either compiled code or Python can drive.
+
+    It takes a `step` from the `first` state while that `is_unfinished`. `progress` is a guess at
+    the share that is done.
+    """
+
+    first: Any
+    is_unfinished: Callable[[Any], Array]
+    step: Callable[[Any], Any]
+    result: Callable[[Any], Fit]
+    progress: Callable[[Any], Array]
+
+    def run(self) -> Fit:
+        return self.result(jax.lax.while_loop(self.is_unfinished, self.step, self.first))
+
+
 class Engine(Component):
     """A way to refresh a cloud once new rows have thinned its effective sample size."""
 
@@ -98,8 +116,10 @@ class Engine(Component):
         """The engine's first state, given draws from the prior."""
 
     @abstractmethod
-    def refit(self, key: Array, state: Any, target: Target, cloud: Cloud, news: Unabsorbed) -> Fit:
-        """Draws from `target`, given a cloud that reflects all of it but the `news`."""
+    def refit(
+        self, key: Array, state: Any, target: Target, cloud: Cloud, news: Unabsorbed
+    ) -> Refit:
+        """How to draw from `target`, given a cloud that reflects all of it but the `news`."""
 
     def statistics(self, state: Any) -> dict[str, Array]:
         """Sampler statistics `[P]` for the last refit's draws, under ArviZ's names."""

@@ -12,7 +12,7 @@ import pandas as pd
 from bayesbandit.backend import lanes, threefry
 from bayesbandit.core import Belief, Policy, Rows, total_cost
 from bayesbandit.data import checks
-from bayesbandit.inference import SVI, FitWarning, automatic, modes
+from bayesbandit.inference import SVI, FitWarning, automatic, modes, steering
 from bayesbandit.inference.particles import Particles
 from bayesbandit.inference.weighted import broken_densities, check_densities
 
@@ -82,7 +82,7 @@ def absorb(fitted: Fitted, rows: Rows, keys: Keys) -> tuple[Fitted, list[str]]:
         for number, first in enumerate(range(0, size, step)):
             piece = jax.tree.map(operator.itemgetter(slice(first, first + step)), rows)
             piece = padded(piece, min(step, padded_size(size, 4, _FEWEST_ROWS)))
-            fitted = _checked(_update(fitted, keys(4, number), piece))
+            fitted = _checked(lanes.jit(_updated)(fitted, keys(4, number), piece))
         return fitted, []
 
     # Early instalments are cheap, and bring the particles close before all rows count.
@@ -174,10 +174,10 @@ def _refitted(fitted: Fitted, blank: Rows, keys: Keys) -> Fitted:
 
 
 def _after(fitted: Fitted, key: np.ndarray, rows: Rows) -> Fitted:
-    """One update, and any refit that it leaves to chains."""
-    deferring = _each(fitted, partial(automatic.deferring, new_rows=int(rows.valid.sum())))
-    updated = _checked(_update(deferring, key, rows))
-    return _checked(_each(updated, partial(automatic.caught_up, key=key)))
+    """One update, and any refit that it makes due."""
+    deferring = _each(fitted, partial(steering.deferring, new_rows=int(rows.valid.sum())))
+    updated = _checked(lanes.jit(_updated, effort="some")(deferring, key, rows))
+    return _each(updated, partial(steering.caught_up, key=key))
 
 
 def _troubles(fitted: Fitted) -> list[str]:
@@ -205,8 +205,7 @@ def _reset(fitted: Fitted, key: jax.Array) -> Fitted:
     return fitted.reset(threefry.wrap(key))
 
 
-@lanes.jit
-def _update(fitted: Fitted, key: jax.Array, rows: Rows) -> Fitted:
+def _updated(fitted: Fitted, key: jax.Array, rows: Rows) -> Fitted:
     return fitted.update(threefry.wrap(key), rows)
 
 

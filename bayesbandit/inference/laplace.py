@@ -1,5 +1,6 @@
 """A Gaussian at the posterior's mode."""
 
+from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from bayesbandit.inference.engine import (
     Cloud,
     Engine,
     Fit,
+    Refit,
     Unabsorbed,
     centred,
     checked_draws,
@@ -79,56 +81,65 @@ class Laplace(Engine):
     def start(self, coordinates: Coordinates, key: Array, cloud: Cloud) -> None:
         return None
 
-    def refit(self, key: Array, state: None, target: Target, cloud: Cloud, news: Unabsorbed) -> Fit:
+    def refit(
+        self, key: Array, state: None, target: Target, cloud: Cloud, news: Unabsorbed
+    ) -> Refit:
         coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
         start = non_centred(coordinates, cloud.positions[:, likeliest(cloud, news, 1)])[:, 0]
-        found = find_mode(target, start)
-        noise = random.normal(key, cloud.positions.shape)
-        draws = found.position[:, None] + found.root @ noise
-        misfit = (
-            over_particles(lambda draw: target.value_and_grad(draw, frame)[0], draws)
-            + (noise**2).sum(axis=0) / 2
-        )
-        overlap = Cloud.even(draws).reweighted(jnp.nan_to_num(misfit, nan=-jnp.inf)).effective_share
-        return Fit(
-            Cloud.even(centred(coordinates, draws)),
-            None,
-            {"unconverged": ~found.converged, "not_gaussian": overlap < self.least_overlap},
-        )
+
+        def result(found: _Climb) -> Fit:
+            noise = random.normal(key, cloud.positions.shape)
+            draws = found.position[:, None] + found.root @ noise
+            densities = over_particles(lambda draw: target.value_and_grad(draw, frame)[0], draws)
+            misfit = jnp.nan_to_num(densities + (noise**2).sum(axis=0) / 2, nan=-jnp.inf)
+            overlap = Cloud.even(draws).reweighted(misfit).effective_share
+            troubles = {
+                "unconverged": ~found.converged,
+                "not_gaussian": overlap < self.least_overlap,
+            }
+            return Fit(Cloud.even(centred(coordinates, draws)), None, troubles)
+
+        def progress(search: _Climb) -> Array:
+            return search.steps / (search.steps + 10)
+
+        return Refit(_foot(start), _is_climbing, partial(_newton_step, target), result, progress)
 
 
 def find_mode(target: Target, start: Array) -> _Climb:
     """Climb from a non-centred `start`. The result's `root` is that of the covariance there."""
-    frame, identity = Frame.non_centred(start.size), jnp.eye(start.size)
+    return lax.while_loop(_is_climbing, partial(_newton_step, target), _foot(start))
 
+
+def _foot(start: Array) -> _Climb:
+    far = jnp.asarray(jnp.inf, float)
+    return _Climb(start, jnp.eye(start.size), far, jnp.asarray(False), jnp.int32(0))
+
+
+def _is_climbing(search: _Climb) -> Array:
+    return (search.distance > _TOLERANCE) & (search.steps < _MOST_STEPS)
+
+
+def _newton_step(target: Target, search: _Climb) -> _Climb:
     def evaluate(position: Array) -> tuple[Array, Array]:
-        return target.value_and_grad(position, frame)
+        return target.value_and_grad(position, Frame.non_centred(position.size))
 
-    def step(search: _Climb) -> _Climb:
-        value, gradient = evaluate(search.position)
-        hessian = over_particles(
-            lambda axis: jax.jvp(lambda p: evaluate(p)[1], (search.position,), (axis,))[1],
-            identity,
-        )
-        root, is_peak = _inverse_root(-hessian)
-        pull = root.T @ gradient
-        distance = jnp.linalg.norm(pull)
-
-        def is_too_far(size: Array) -> Array:
-            reached = evaluate(search.position + size * (root @ pull))[0]
-            # Close to the mode the gain is below rounding, and the full step is safe.
-            fine = (reached >= value) | ((distance < 0.3) & jnp.isfinite(reached))
-            return ~fine & (size > 2.0**-_MOST_HALVINGS)
-
-        size = lax.while_loop(is_too_far, lambda size: size / 2, jnp.ones(()))
-        position = search.position + size * (root @ pull)
-        return _Climb(position, root, distance, is_peak, search.steps + 1)
-
-    return lax.while_loop(
-        lambda search: (search.distance > _TOLERANCE) & (search.steps < _MOST_STEPS),
-        step,
-        _Climb(start, identity, jnp.asarray(jnp.inf, float), jnp.asarray(False), jnp.int32(0)),
+    value, gradient = evaluate(search.position)
+    hessian = over_particles(
+        lambda axis: jax.jvp(lambda p: evaluate(p)[1], (search.position,), (axis,))[1],
+        jnp.eye(gradient.size),
     )
+    root, is_peak = _inverse_root(-hessian)
+    pull = root.T @ gradient
+    distance = jnp.linalg.norm(pull)
+
+    def is_too_far(size: Array) -> Array:
+        reached = evaluate(search.position + size * (root @ pull))[0]
+        # Close to the mode the gain is below rounding, and the full step is safe.
+        fine = (reached >= value) | ((distance < 0.3) & jnp.isfinite(reached))
+        return ~fine & (size > 2.0**-_MOST_HALVINGS)
+
+    size = lax.while_loop(is_too_far, lambda size: size / 2, jnp.ones(()))
+    return _Climb(search.position + size * (root @ pull), root, distance, is_peak, search.steps + 1)
 
 
 def _inverse_root(precision: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """NumPyro's No-U-Turn sampler, warm-started from the last fit."""
 
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from bayesbandit.inference.engine import (
     Cloud,
     Engine,
     Fit,
+    Refit,
     Unabsorbed,
     centred,
     checked_draws,
@@ -25,7 +27,7 @@ from bayesbandit.inference.history import LONGEST_CHUNK
 from bayesbandit.inference.target import Target
 from bayesbandit.tracing.coordinates import Coordinates, Frame
 
-_ATTEMPTS = 3
+_ATTEMPTS, _STRETCH = 3, 50  # a fit can be interrupted after each stretch of transitions
 _STATISTICS = {
     "diverging": "diverging",
     "acceptance_rate": "accept_prob",
@@ -34,11 +36,18 @@ _STATISTICS = {
 }
 
 
-class _Attempt(NamedTuple):
-    """One run of the chains."""
+class _Run(NamedTuple):
+    """The chains run in turn. This `attempt` is at that `chain`, which has made so many `moves`.
 
-    number: Array
+    `draws[P, D]` and `statistics[P]` hold one chain after another.
+    """
+
+    attempt: Array
+    chain: Array
+    moves: Array
+    sampler: Any
     starts: Array
+    variance: Array
     draws: Array
     statistics: dict[str, Array]
     troubles: dict[str, Array]
@@ -71,6 +80,7 @@ class NUTS(Engine):
     chains: Any = eqx.field(static=True)
     target_accept: float
     dense_mass: bool = eqx.field(static=True)
+    stretch: int = eqx.field(static=True, default=2**30, repr=False)
     troubles: ClassVar[dict[str, str]] = {
         "divergent": "NUTS had divergent transitions",
         "unconverged": "the NUTS chains disagree (high R-hat)",
@@ -98,7 +108,8 @@ class NUTS(Engine):
         draws, warmup, chains = (4000, 500, 4) if thorough else (256, 60, 1)
         chains = self.chains or chains
         half = max(2, -(-(self.draws or draws) // (2 * chains)))
-        return self.replace(draws=2 * half * chains, warmup=self.warmup or warmup, chains=chains)
+        sized = self.replace(draws=2 * half * chains, warmup=self.warmup or warmup, chains=chains)
+        return sized.replace(stretch=_STRETCH) if thorough else sized
 
     def start(self, coordinates: Coordinates, key: Array, cloud: Cloud) -> dict[str, Array]:
         kinds: dict[str, Any] = {"diverging": bool, "n_steps": "int32"}
@@ -112,58 +123,91 @@ class NUTS(Engine):
     def statistics(self, state: dict[str, Array]) -> dict[str, Array]:
         return state
 
-    def refit(self, key: Array, state: Any, target: Target, cloud: Cloud, news: Unabsorbed) -> Fit:
+    def refit(
+        self, key: Array, state: Any, target: Target, cloud: Cloud, news: Unabsorbed
+    ) -> Refit:
         coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
         previous = non_centred(coordinates, cloud.positions)
         (dimension, size), length = previous.shape, previous.shape[1] // self.chains
-        begin, step = hmc(
-            lambda vector: -target.log_density(vector, frame, LONGEST_CHUNK), algo="NUTS"
-        )
+        begin, transition = hmc(lambda v: -target.log_density(v, frame, LONGEST_CHUNK), algo="NUTS")
 
-        def run(attempt: _Attempt) -> _Attempt:
-            variance = robust_spread(attempt.draws)[1] ** 2
-            thinning = 2**attempt.number
+        def started(run: _Run) -> Any:
+            return begin(
+                run.starts[run.chain],
+                self.warmup,
+                step_size=0.5,
+                inverse_mass_matrix=jnp.diag(run.variance) if self.dense_mass else run.variance,
+                dense_mass=self.dense_mass,
+                target_accept_prob=1 - (1 - self.target_accept) / 4.0**run.attempt,
+                regularize_mass_matrix=self.dense_mass,
+                rng_key=jax.random.fold_in(jax.random.fold_in(key, run.attempt), run.chain),
+            )
 
-            def chain(start: tuple[Array, Array]) -> tuple[Array, dict[str, Array]]:
-                sampler = begin(
-                    start[0],
-                    self.warmup,
-                    step_size=0.5,
-                    inverse_mass_matrix=jnp.diag(variance) if self.dense_mass else variance,
-                    dense_mass=self.dense_mass,
-                    target_accept_prob=1 - (1 - self.target_accept) / 4.0**attempt.number,
-                    regularize_mass_matrix=self.dense_mass,
-                    rng_key=start[1],
-                )
+        def moves_in_chain(run: _Run) -> Array:
+            return self.warmup + 1 + (length - 1) * 2**run.attempt
 
-                def draw(sampler: Any, index: Array) -> tuple[Any, Any]:
-                    steps = jnp.where(index == 0, self.warmup + 1, thinning)
-                    sampler = lax.fori_loop(0, steps, lambda _, s: step(s), sampler)
-                    seen = {name: getattr(sampler, field) for name, field in _STATISTICS.items()}
-                    return sampler, (sampler.z, seen)
+        def moved(run: _Run, end: Array) -> _Run:
+            def move(number: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+                sampler = transition(carry[0])
+                # Warm-up and thinned draws are overwritten by the one that is kept.
+                slot = jnp.maximum(-((self.warmup - number) >> run.attempt), 0)
+                seen = {name: getattr(sampler, field) for name, field in _STATISTICS.items()}
+                put = partial(_put, run.chain * length + slot)
+                return sampler, *jax.tree.map(put, carry[1:], (sampler.z, seen))
 
-                return lax.scan(draw, sampler, jnp.arange(length))[1]
+            carry = run.sampler, run.draws, run.statistics
+            sampler, draws, statistics = lax.fori_loop(run.moves, end, move, carry)
+            return run._replace(sampler=sampler, draws=draws, statistics=statistics)
 
-            keys = jax.random.split(jax.random.fold_in(key, attempt.number), self.chains)
-            draws, seen = lax.map(chain, (attempt.starts, keys))
-            seen = {name: values.ravel().astype(state[name].dtype) for name, values in seen.items()}
+        def judged(run: _Run) -> _Run:
+            by_chain = run.draws.reshape(self.chains, length, dimension)
             # Short chains' R-hat is noisy, and is allowed that noise.
             troubles = {
-                "divergent": seen["diverging"].any(),
-                "unconverged": ~(_split_rhat(draws).max() < 1.02 + 40 / size),
+                "divergent": run.statistics["diverging"].any(),
+                "unconverged": ~(_split_rhat(by_chain).max() < 1.02 + 40 / size),
             }
-            flat = draws.reshape(size, dimension).T
-            return _Attempt(attempt.number + 1, draws[:, -1], flat, seen, troubles)
+            return run._replace(
+                attempt=run.attempt + 1,
+                chain=jnp.zeros_like(run.chain),
+                starts=by_chain[:, -1],
+                variance=robust_spread(run.draws.T)[1] ** 2,
+                troubles=troubles,
+            )
 
-        def is_troubled(attempt: _Attempt) -> Array:
-            return jnp.stack([*attempt.troubles.values()]).any() & (attempt.number < _ATTEMPTS)
+        def step(run: _Run) -> _Run:
+            # NumPyro's kernel works only after `begin`, so every step calls that.
+            sampler = jax.tree.map(partial(jnp.where, run.moves == 0), started(run), run.sampler)
+            end = jnp.minimum(run.moves + self.stretch, moves_in_chain(run))
+            run = moved(run._replace(sampler=sampler), end)
+            is_over = end == moves_in_chain(run)
+            run = run._replace(chain=run.chain + is_over, moves=jnp.where(is_over, 0, end))
+            return lax.cond(run.chain == self.chains, judged, lambda same: same, run)
 
-        starts = previous[:, likeliest(cloud, news, self.chains)].T
-        unknown = dict.fromkeys(self.troubles, jnp.asarray(True))
-        last = lax.while_loop(
-            is_troubled, run, _Attempt(jnp.zeros((), "int32"), starts, previous, state, unknown)
+        def is_troubled(run: _Run) -> Array:
+            return jnp.stack([*run.troubles.values()]).any() & (run.attempt < _ATTEMPTS)
+
+        def result(last: _Run) -> Fit:
+            draws = centred(coordinates, last.draws.T)
+            return Fit(Cloud.even(draws), last.statistics, last.troubles)
+
+        def progress(run: _Run) -> Array:
+            return (run.chain + run.moves / moves_in_chain(run)) / self.chains
+
+        zero = jnp.zeros((), "int32")
+        first = _Run(
+            *(zero, zero, zero, None),
+            starts=previous[:, likeliest(cloud, news, self.chains)].T,
+            variance=robust_spread(previous)[1] ** 2,
+            draws=jnp.zeros((size, dimension)),
+            statistics=state,
+            troubles=dict.fromkeys(self.troubles, jnp.asarray(True)),
         )
-        return Fit(Cloud.even(centred(coordinates, last.draws)), last.statistics, last.troubles)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(started, first))
+        return Refit(first._replace(sampler=blank), is_troubled, step, result, progress)
+
+
+def _put(index: Array, values: Array, value: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(values, value.astype(values.dtype), index, 0)
 
 
 def _split_rhat(draws: Array) -> Array:

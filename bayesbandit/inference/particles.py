@@ -1,7 +1,7 @@
 """A posterior held as weighted draws, which an engine refreshes when the weights wear thin."""
 
 import operator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal, Self
 
 import equinox as eqx
@@ -14,7 +14,7 @@ from bayesbandit import random
 from bayesbandit.backend.lanes import over_keys, over_particles
 from bayesbandit.core import Cost, Rows
 from bayesbandit.core.component import UNPREPARED, Leaf
-from bayesbandit.inference.engine import Cloud, Engine, Fit, Unabsorbed
+from bayesbandit.inference.engine import Cloud, Engine, Fit, Refit, Unabsorbed
 from bayesbandit.inference.history import Columns, History
 from bayesbandit.inference.modes import ModeSearch
 from bayesbandit.inference.target import CLOUD_CHUNK, Target
@@ -43,6 +43,8 @@ class Particles(WeightedDraws):
         With real data, the state of the search for another mode.
     deferral
         If set, an update only says that a refit is `demanded`. If "unweighed", it always does.
+    unabsorbed
+        What that refit needs: the new rows' weights, their `gain`, and whether it was demanded.
     """
 
     program: Program
@@ -59,7 +61,8 @@ class Particles(WeightedDraws):
     kept: Array
     evidence: Array
     search: ModeSearch
-    deferral: Literal["weighed", "unweighed"] | None = eqx.field(static=True, default=None)
+    unabsorbed: tuple[Array, Array, Array] | None
+    deferral: Literal["weighed", "unweighed"] | None = eqx.field(static=True)
 
     def __init__(self, coordinates: Coordinates, engine: Engine, rows: int) -> None:
         """The prior, with room for `rows` rows. `reset` draws its cloud."""
@@ -69,7 +72,7 @@ class Particles(WeightedDraws):
             UNPREPARED,
             UNPREPARED,
         )
-        self.pending, self.demanded = 0.0, False
+        self.pending, self.demanded, self.unabsorbed, self.deferral = 0.0, False, None, None
         self.state = self.latest = self.counts = self.kept = self.evidence = self.search = (
             UNPREPARED
         )
@@ -178,6 +181,12 @@ class Particles(WeightedDraws):
         added = {"refits": np.int32(1), "poor_fits": reduce(operator.or_, troubles.values())}
         return {name: count + (added | troubles)[name] for name, count in self.counts.items()}
 
+    def deferred_refit(self, key: Array) -> Refit:
+        assert self.unabsorbed is not None
+        weights, gain, demanded = self.unabsorbed
+        news = Unabsorbed(self._target(weights, 0.0), gain, demanded)
+        return self.engine.refit(key, self.state, self.target, self.cloud, news)
+
     def with_faults_marked(self) -> Self:
         """This belief, once its density is known not to be finite at any draw."""
         terms = over_particles(self.target.evidence, self.cloud.positions)
@@ -214,12 +223,14 @@ class Particles(WeightedDraws):
             kept, due = self.cloud, self.pending >= self.engine.refit_every
         due = (due | demanded) & ~belief._is_broken
         if self.deferral:
-            return belief.replace(cloud=kept, demanded=due)
+            cloud = jax.tree.map(partial(jnp.where, due), self.cloud, kept)
+            unabsorbed = news().weights, gain, jnp.asarray(demanded)
+            return belief.replace(cloud=cloud, demanded=due, unabsorbed=unabsorbed)
 
         def refit() -> tuple[Fit, Any]:
             fit = self.engine.refit(
                 key, self.state, self.target, self.cloud, Unabsorbed(news(), gain, demanded)
-            )
+            ).run()
             return fit, self.counts_after(fit.troubles)
 
         fit, counts = lax.cond(

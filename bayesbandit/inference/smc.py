@@ -13,6 +13,7 @@ from bayesbandit.inference.engine import (
     Cloud,
     Engine,
     Fit,
+    Refit,
     Unabsorbed,
     checked_draws,
     checked_schedule,
@@ -51,7 +52,7 @@ class SMC(Engine):
     Parameters
     ----------
     particles
-        The default is 2,048 in a fit, and 256 to 1,024 in a simulation, by the number of latents.
+        The default is 2,048 in a fit, and 256 in a simulation.
     refit_below
         The effective sample size, as a share of the particles, that sets off a refit.
     """
@@ -71,7 +72,7 @@ class SMC(Engine):
         self.refit_below = min(checked_schedule(refit_below, None)[0], 0.999)
 
     def sized(self, dimension: int, thorough: bool) -> Self:
-        usual = 2048 if thorough else min(max(256, 2 ** (8 * dimension - 1).bit_length()), 1024)
+        usual = 2048 if thorough else 256
         return self.replace(draws=self.draws or usual, correlation=0.3 if thorough else 0.5)
 
     def start(self, coordinates: Coordinates, key: Array, cloud: Cloud) -> Array:
@@ -79,7 +80,7 @@ class SMC(Engine):
 
     def refit(
         self, key: Array, state: Array, target: Target, cloud: Cloud, news: Unabsorbed
-    ) -> Fit:
+    ) -> Refit:
         def is_thin(stage: _Stage) -> Array:
             return _tempered(stage.cloud, stage.gain, stage.left).effective_share < self.refit_below
 
@@ -119,11 +120,13 @@ class SMC(Engine):
                 moved.mixed,
             )
 
+        def result(last: _Stage) -> Fit:
+            troubles = {"collapsed": is_thin(last), "unmixed": ~last.mixed}
+            return Fit(_tempered(last.cloud, last.gain, last.left), last.step_size, troubles)
+
         zero = jnp.zeros((), "int32")
         first = _Stage(key, cloud, news.gain, jnp.zeros(()), state, zero, zero, jnp.asarray(True))
-        last = lax.while_loop(is_unfinished, advance, first)
-        troubles = {"collapsed": is_thin(last), "unmixed": ~last.mixed}
-        return Fit(_tempered(last.cloud, last.gain, last.left), last.step_size, troubles)
+        return Refit(first, is_unfinished, advance, result, lambda stage: stage.power**0.25)
 
     def __repr__(self) -> str:
         return f"SMC(particles={self.draws}, refit_below={self.refit_below})"

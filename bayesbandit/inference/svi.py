@@ -10,12 +10,13 @@ from numpyro.infer import autoguide
 
 from bayesbandit import random
 from bayesbandit.backend import threefry
-from bayesbandit.backend.lanes import over_particles
 from bayesbandit.data import checks
+from bayesbandit.inference import minibatches
 from bayesbandit.inference.engine import (
     Cloud,
     Engine,
     Fit,
+    Refit,
     Unabsorbed,
     centred,
     checked_draws,
@@ -56,7 +57,8 @@ class _Descent(NamedTuple):
 class SVI(Engine):
     """A guide fitted by maximising the ELBO, from the last fit's parameters.
 
-    Steps shrink whenever the ELBO stops rising, and the fit ends once that no longer helps.
+    Steps shrink whenever the ELBO stops rising, and the fit ends once that no longer helps. Beyond
+    about 8,000 rows, each step reads a minibatch.
 
     Parameters
     ----------
@@ -118,7 +120,7 @@ class SVI(Engine):
 
     def refit(
         self, key: Array, state: _Guide, target: Target, cloud: Cloud, news: Unabsorbed
-    ) -> Fit:
+    ) -> Refit:
         import optax
 
         coordinates, frame = target.coordinates, Frame.non_centred(target.coordinates.size)
@@ -133,13 +135,17 @@ class SVI(Engine):
 
             return jax.vmap(one, out_axes=-1)(jax.random.key_data(jax.random.split(key, count)))
 
-        def loss(parameters: guides.Parameters, key: Array) -> Array:
-            draws, log_guide = draw(parameters, key, _ELBO_DRAWS)
-            fixed = lax.stop_gradient(draws)
-            value, gradient = over_particles(lambda p: target.value_and_grad(p, frame), fixed)
-            return (log_guide - value - (gradient * (draws - fixed)).sum(axis=0)).mean()
-
         def run_window(search: _Descent) -> _Descent:
+            densities = minibatches.estimator(
+                target, frame, lambda: draw(search.parameters, draw_key, _ELBO_DRAWS)[0].mean(1)
+            )
+
+            def loss(parameters: guides.Parameters, key: Array) -> Array:
+                draws, log_guide = draw(parameters, key, _ELBO_DRAWS)
+                fixed = lax.stop_gradient(draws)
+                value, gradient = densities(jax.random.fold_in(key, _ELBO_DRAWS), fixed)
+                return (log_guide - value - (gradient * (draws - fixed)).sum(axis=0)).mean()
+
             def step(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
                 parameters, optimiser_state, count, mean, squares = carry
                 step_key = jax.random.fold_in(search_key, search.windows * self.window + index)
@@ -175,26 +181,22 @@ class SVI(Engine):
                 search.windows + 1,
             )
 
+        def is_unfinished(search: _Descent) -> Array:
+            has_steps = search.windows * self.window < self.max_steps
+            return (search.stalls < _STALLS) & has_steps & (search.pace > 1e-9)
+
+        def result(found: _Descent) -> Fit:
+            draws = draw(found.parameters, draw_key, cloud.log_weights.size)[0]
+            pace = jnp.clip(found.pace / _SLOWING**_STALLS, 0.2, 1)
+            return Fit(
+                Cloud.even(centred(coordinates, draws)),
+                _Guide(found.parameters, state.spread, pace),
+                {"unconverged": found.stalls < _STALLS},
+            )
+
         unknown, none = jnp.asarray(jnp.inf, float), jnp.zeros((), "int32")
-        found = lax.while_loop(
-            lambda s: (
-                (s.stalls < _STALLS) & (s.windows * self.window < self.max_steps) & (s.pace > 1e-9)
-            ),
-            run_window,
-            _Descent(
-                state.parameters,
-                optimiser.init(state.parameters),
-                state.pace,
-                unknown,
-                unknown,
-                none,
-                none,
-            ),
-        )
-        draws = draw(found.parameters, draw_key, cloud.log_weights.size)[0]
-        pace = jnp.clip(found.pace / _SLOWING**_STALLS, 0.2, 1)
-        return Fit(
-            Cloud.even(centred(coordinates, draws)),
-            _Guide(found.parameters, state.spread, pace),
-            {"unconverged": found.stalls < _STALLS},
+        begun = state.parameters, optimiser.init(state.parameters), state.pace
+        first = _Descent(*begun, unknown, unknown, none, none)
+        return Refit(
+            first, is_unfinished, run_window, result, lambda s: s.windows / (s.windows + 5)
         )

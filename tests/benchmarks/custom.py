@@ -98,4 +98,13 @@ def long_regret():
             )
 
 
-BENCHMARKS = [speed, large_fit, tables, long_accuracy, long_regret]
+def long_regret_of_many_arms():
+    model = bb.Model(robust_hierarchy, 100, {"arms": 100})
+    policies = {"default": bb.Thompson(model), "2,048": bb.Thompson(model, bb.SMC(2048))}
+    result = bb.simulate(policies, model, rounds=1000, replicates=64, seed=0, progress=False)
+    table = result.summary("2,048")
+    excess, se = 100 * table.loc["default", ["difference", "difference_se"]] / table.regret["2,048"]
+    yield Row("100 arms: regret over 2,048 particles'", excess, "%", -10, 10, f"se {se:.1f}")
+
+
+BENCHMARKS = [speed, large_fit, tables, long_accuracy, long_regret, long_regret_of_many_arms]

@@ -121,9 +121,7 @@ def scaling():
             ("arms", 100, 1000, size),
         ):
             ratio = ours(*build(arms), rounds, count) * rounds * count / (base * 1000 * size)
-            # More arms mean more latents, which need more particles and more refits too.
-            limit = None if (name, what) == ("SMC", "arms") else most
-            yield Row(f"{name}: time for ten times the {what}", ratio, "x", most=limit)
+            yield Row(f"{name}: time for ten times the {what}", ratio, "x", most=most)
 
 
 def repeated_calls():

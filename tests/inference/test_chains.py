@@ -15,7 +15,7 @@ from scipy import special, stats
 
 import bayesbandit as bb
 from bayesbandit.backend import progress
-from bayesbandit.inference import chains, condensing
+from bayesbandit.inference import chains, condensing, steering
 from bayesbandit.inference.history import Columns, History
 from bayesbandit.inference.metric import Metric
 
@@ -156,6 +156,11 @@ def test_many_rows_are_condensed_only_where_that_changes_nothing(monkeypatch):
 
 
 @extended
+def test_svi_reads_minibatches_and_is_still_right():
+    assert_located(STUDENT.fit(ARM, REWARD, inference="svi").summary(), stats.t(3).logpdf, REWARD)
+
+
+@extended
 def test_discounted_rows_under_a_trend():
     live = bb.Experiment(bb.Discounted(bb.Thompson(STUDENT), 0.9995), seed=0)
     rewards = REWARD[:6000] + np.arange(6000) / 3000
@@ -190,8 +195,10 @@ def test_two_modes_are_reported_and_impossible_rows_are_named():
 
 
 @extended
-def test_a_long_fit_shows_progress_and_can_be_interrupted(monkeypatch, capsys):
-    move, moves = chains._Chains._move, []
+@pytest.mark.parametrize("inference", ["auto", "nuts"])
+def test_a_long_fit_shows_progress_and_can_be_interrupted(inference, monkeypatch, capsys):
+    owner, name = (chains._Chains, "_move") if inference == "auto" else (steering, "_step")
+    move, moves = getattr(owner, name), []
 
     def counted(*given):
         moves.append(move(*given))
@@ -199,9 +206,9 @@ def test_a_long_fit_shows_progress_and_can_be_interrupted(monkeypatch, capsys):
             signal.raise_signal(signal.SIGINT)
         return moves[-1]
 
-    monkeypatch.setattr(chains._Chains, "_move", counted)
+    monkeypatch.setattr(owner, name, counted)
     monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
-        STUDENT.fit(ARM, REWARD)
+        STUDENT.fit(ARM, REWARD, inference=inference)
     assert "Fitting" in capsys.readouterr().err
     assert not [thread for thread in threading.enumerate() if "bayesbandit" in thread.name]
