@@ -14,7 +14,7 @@ from numpyro.contrib.control_flow import scan
 from numpyro.contrib.hsgp.approximation import hsgp_squared_exponential
 from numpyro.contrib.module import random_eqx_module, random_flax_module
 from numpyro.distributions import constraints, transforms
-from numpyro.infer.reparam import CircularReparam, TransformReparam
+from numpyro.infer.reparam import TransformReparam
 
 IDIOMS = {}
 
@@ -303,7 +303,6 @@ def autoregression(arm, reward=None):
 
 @idiom()
 def angles(arm, reward=None):
-    with numpyro.handlers.reparam(config={"heading": CircularReparam()}):
-        heading = sample("heading", dist.VonMises(jnp.zeros(3), 1.0))
+    heading = sample("heading", dist.VonMises(jnp.zeros(3), 4.0))
     worth(jnp.cos(heading[arm]))
     sample("reward", dist.VonMises(heading[arm], sample("focus", dist.Gamma(4, 1))), obs=reward)

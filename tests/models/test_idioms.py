@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs
+from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_median
 
 import bayesbandit as bb
 from tests.idioms import IDIOMS
@@ -41,7 +41,7 @@ def reference(name):
     (_, function, _, argument), (_, x, reward) = IDIOMS[name], prepared(name)
     rows = {argument: reward} | ({} if x is None else {"day": x.day.to_numpy()})
     with jax.enable_x64(True):
-        kernel = NUTS(function, target_accept_prob=0.95)
+        kernel = NUTS(function, target_accept_prob=0.95, init_strategy=init_to_median)
         if name in ("spike_and_slab", "change_point"):
             kernel = DiscreteHMCGibbs(kernel)
         run = MCMC(kernel, num_warmup=1000, num_samples=8000, progress_bar=False)

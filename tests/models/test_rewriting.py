@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from numpyro import sample
 from numpyro.distributions import transforms
+from numpyro.infer.reparam import CircularReparam
 from scipy import integrate, special, stats
 
 import bayesbandit as bb
@@ -195,3 +196,9 @@ def test_discrete_latents_against_enumeration(rows):
     )
     with pytest.raises(bb.ModelError, match="NUTS cannot move"):
         bb.Model(model, 3).fit(arm, reward, inference="nuts")
+
+
+def test_an_unwrapped_angle_has_no_prior_to_draw_from():
+    unwrapped = numpyro.handlers.reparam(idioms.angles, {"heading": CircularReparam()})
+    with pytest.raises(bb.ModelError, match=r"'heading_unwrapped' .* improper prior"):
+        bb.Model(lambda arm, reward=None: unwrapped(arm, reward), 3).environment()
