@@ -24,6 +24,7 @@ from bayesbandit.models import Model, Posterior, observations
 from bayesbandit.policies.learning import model_of
 from bayesbandit.spaces import Minimax, Product, Seats
 from bayesbandit.storage.ledger import Call, Entry, Setup
+from bayesbandit.tracing import vectors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -202,6 +203,9 @@ class Experiment:
         before
             Close only choices with a lower id than this.
         """
+        sites = self._recorder.ledger.setup.sites
+        if sites and vectors.whole_name(sites) and np.ndim(reward) == 1:
+            reward = {name: own[0] for name, own in observations.by_site(sites, reward).items()}
         if isinstance(reward, str) or not (tables.is_scalar(reward) or isinstance(reward, Mapping)):
             raise TypeError(
                 f"reward must be one number, but it is {checks.brief(reward)}. Give a time limit "

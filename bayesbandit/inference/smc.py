@@ -64,7 +64,7 @@ class SMC(Engine):
     benefits_from_instalments: ClassVar[bool] = True
     troubles: ClassVar[dict[str, str]] = {
         "collapsed": "the particles collapsed, as the data lie very far from the prior",
-        "unmixed": "the particles did not mix, which suggests several modes or a narrow ridge",
+        "unmixed": "the draws did not mix, which suggests several modes or a narrow ridge",
     }
 
     def __init__(self, particles: int | None = None, *, refit_below: float = 0.5) -> None:

@@ -82,6 +82,7 @@ class Binding:
         self.has_hypotheses = bool(self._discrete) and sizes == [1]
         self.proof: Conjugacy | None = None
         self.obstacle = ""
+        self._headings: dict[frozenset[Any], tuple[Any, ...]] = {}
         try:
             self.proof = find_conjugacy(self.program)
         except NotConjugate as reason:
@@ -100,6 +101,14 @@ class Binding:
     def guards_proof(self) -> bool:
         """Whether real rows are to confirm its exact update. Tests confirm those of our models."""
         return self.proof is not None and not self._is_ours
+
+    def check_headings(self, headings: tuple[Any, ...]) -> None:
+        """Refuse a vector's columns if the same ones came in another order before."""
+        if (first := self._headings.setdefault(frozenset(headings), headings)) != headings:
+            raise ValueError(
+                f"The reward's columns are {list(headings)}, but earlier they were {list(first)}. "
+                "They are read by position, so keep one order."
+            )
 
     def without_proof(self) -> "Binding":
         doubted = copy.copy(self)

@@ -239,6 +239,8 @@ def read_rewards(
 ) -> dict[str, np.ndarray]:
     """Checked rewards. Those that a mask hides, such as the amount of no purchase, become NaN."""
     program, supports = binding.program, binding.checked.supports
+    if program.vector:
+        binding.check_headings(tuple(getattr(column, "name", None) for column in given.values()))
     given = {site: tables.vector(site, values) for site, values in given.items()}
     tables.check_lengths({"arm": arm, **given})
     rewards = {site: np.full(arm.size, np.nan) for site in given}

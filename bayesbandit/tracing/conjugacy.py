@@ -71,7 +71,7 @@ def assemble(places: tuple[Place, ...], parameters: dict[str, Array]) -> Latents
 def find_conjugacy(program: Program) -> Conjugacy:
     """Prove a program conjugate, or raise NotConjugate. Call in 64-bit mode."""
     if len(program.observed) > 1:
-        raise NotConjugate("it observes several sites")
+        raise NotConjugate("its reward has several parts")
     if not program.latents:
         raise NotConjugate("it has no latent sites")
     sites = forms.site_forms(program)

@@ -11,7 +11,7 @@ from bayesbandit.backend.lanes import graph
 from bayesbandit.data import checks
 from bayesbandit.tracing import distributions, forms, marginal
 from bayesbandit.tracing.distributions import plausible, site_shape
-from bayesbandit.tracing.observing import Observation, steps_back
+from bayesbandit.tracing.observing import Observation, steps_back, whole_shift
 from bayesbandit.tracing.program import EXPECTED, ModelError, Program, Sites, is_weighted
 from bayesbandit.tracing.vectors import MOST_ENTRIES
 
@@ -94,8 +94,13 @@ def _observing(
             "through logarithms and constants. For anything else, transform the distribution "
             "instead, with dist.TransformedDistribution, or the rewards before you pass them."
         )
-    if len(sites) != 1 or (sites[0].steps and discrete[sites[0].site]):
+    if len(sites) != 1:
         return {}
+    if discrete[sites[0].site] and whole_shift(sites[0].steps) is None:
+        raise ModelError(
+            f"Site {sites[0].site!r} of {program.source.name} is discrete, so it may only add a "
+            f"whole number to {argument}. Transform the rewards before you pass them."
+        )
     return {sites[0].site: (sites[0], typed)}
 
 

@@ -18,7 +18,7 @@ from bayesbandit.tracing import distributions
 EFFECTS = (dist.Normal, dist.LogNormal)
 """The priors of a continuous effect that can be integrated out."""
 
-_REACH, _ZOOMS, _COARSE, _FINE, _NODES_FOR_MEAN = 12.0, 4, 13, 25, 97
+_REACH, _MOST_ZOOMS, _COARSE, _FINE, _NODES_FOR_MEAN = 12.0, 30, 13, 25, 97
 _NEGLIGIBLE = 16.0  # e-folds below the integrand's peak
 
 RowSites = Callable[[Array], dict[str, Any]]
@@ -115,13 +115,19 @@ def _integral(log_integrand: Callable[[Array], Array], shape: tuple[int, ...]) -
         step = (ends[1] - ends[0]) / (count - 1)
         return ends[0] + step * np.arange(count)[:, None], step
 
-    def zoom(_: int, ends: Array) -> Array:
+    def zoom(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        ends, _, number = state
         z, step = grid(ends, _COARSE)
         heights = jax.lax.stop_gradient(jnp.nan_to_num(log_integrand(z), nan=-jnp.inf))
         counts = heights >= heights.max(axis=0) - _NEGLIGIBLE
         low, high = jnp.where(counts, z, jnp.inf).min(0), jnp.where(counts, z, -jnp.inf).max(0)
-        return jnp.stack([low - step, high + step])
+        # An outlier's peak may lie far beyond the nodes.
+        below, above = jnp.where(counts[jnp.array([0, -1])], 3 * _COARSE, 1) * step
+        is_sharp = ~(counts[0] | counts[-1]) & (counts.sum(axis=0) >= _COARSE // 3)
+        return jnp.stack([low - below, high + above]), is_sharp.all(), number + 1
 
     ends = jnp.broadcast_to(jnp.array([[-_REACH], [_REACH]]), (2, *shape))
-    z, step = grid(jax.lax.fori_loop(0, _ZOOMS, zoom, ends), _FINE)
+    first = ends, jnp.asarray(False), 0
+    ends = jax.lax.while_loop(lambda state: ~state[1] & (state[2] < _MOST_ZOOMS), zoom, first)[0]
+    z, step = grid(ends, _FINE)
     return jax.nn.logsumexp(log_integrand(z), axis=0) + jnp.log(step)

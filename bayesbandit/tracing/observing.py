@@ -1,5 +1,6 @@
 """Sites that observe a reward under another name, or through a transform."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,13 +56,62 @@ class _Restoring(Messenger):
 
 
 def _restored(written: Any, steps: tuple[Step, ...]) -> Any:
-    base = distributions.unwrapped(written, masks=True).expand(written.batch_shape)
+    base = _mapped(distributions.unwrapped(written, masks=True), steps)
+    return base.expand(written.batch_shape).mask(distributions.mask(written))
+
+
+def _mapped(base: Any, steps: tuple[Step, ...]) -> Any:
+    """The distribution of a value after these steps, in the plainest form that it has."""
+    if base.support.is_discrete:
+        return _Shifted(base, int(whole_shift(steps) or 0))
+    if isinstance(base, dist.LeftCensoredDistribution | dist.RightCensoredDistribution):
+        is_mirrored = math.prod(step[1] for step in steps if not isinstance(step, str)) < 0
+        is_right = isinstance(base, dist.RightCensoredDistribution) != is_mirrored
+        family = dist.RightCensoredDistribution if is_right else dist.LeftCensoredDistribution
+        return family(_mapped(distributions.unwrapped(base.base_dist), steps), base.censored)
     maps, domain = [], base.support
     for step in steps:  # NumPyro takes the support from the last map alone
-        is_exp = isinstance(step, str)
-        maps.append(ExpTransform(domain) if is_exp else AffineTransform(*step, domain))
-        domain = maps[-1].codomain
-    return dist.TransformedDistribution(base, maps).mask(distributions.mask(written))
+        if isinstance(step, str):
+            maps.append(ExpTransform(domain))
+        elif type(base) is dist.Normal and not maps:
+            base = dist.Normal(step[0] + step[1] * base.loc, abs(step[1]) * base.scale)
+        else:
+            maps.append(AffineTransform(*step, domain))
+        domain = maps[-1].codomain if maps else domain
+    return dist.TransformedDistribution(base, maps) if maps else base
+
+
+def whole_shift(steps: tuple[Step, ...]) -> float | None:
+    """What the steps add, if they only add a whole number, as a count's must."""
+    shifts = [step[0] for step in steps if not isinstance(step, str) and step[1] == 1]
+    return sum(shifts) if len(shifts) == len(steps) and sum(shifts) % 1 == 0 else None
+
+
+class _Shifted(dist.Distribution):
+    """Whole numbers from `base`, plus a `shift`."""
+
+    def __init__(self, base: Any, shift: int) -> None:
+        self._base, self._shift = base, shift
+        super().__init__(batch_shape=base.batch_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        own, constraints = self._base.support, dist.constraints
+        low = getattr(own, "lower_bound", 0) + self._shift
+        high = 1 if own is constraints.boolean else getattr(own, "upper_bound", None)
+        if high is None:
+            return constraints.integer_greater_than(low)
+        return constraints.integer_interval(low, high + self._shift)
+
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        return distributions.draw(key, self._base.expand_by(sample_shape)) + self._shift
+
+    def log_prob(self, value: jax.Array) -> jax.Array:
+        return distributions.log_prob(self._base, value - self._shift)
+
+    @property
+    def mean(self) -> jax.Array:
+        return distributions.mean(self._base) + self._shift
 
 
 def steps_back(flat: graph.Graph, value: graph.Value) -> tuple[Step, ...] | None:

@@ -10,7 +10,7 @@ import pytest
 from numpyro import sample
 from numpyro.distributions import transforms
 from numpyro.infer.reparam import CircularReparam
-from scipy import integrate, special, stats
+from scipy import special, stats
 
 import bayesbandit as bb
 from bayesbandit.backend import lanes
@@ -86,12 +86,12 @@ def test_the_mean_of_a_transformed_distribution(base, transform, exact, function
 @extended
 @pytest.mark.parametrize("sd", [0.01, 1.0, 3.0])
 def test_an_effect_is_integrated_out_however_narrow_its_peak(sd):
-    counts = np.array([0, 1, 7, 30, 400, 30_000]) if sd > 0.1 else np.array([0, 9, 60])
+    counts = np.array([0, 1, 7, 30, 400, 30_000]) if sd > 0.1 else np.array([0, 9, 9000])
 
     def exact(count, mu):
-        z = np.linspace(-12, 12, 2_000_001)
+        z = np.linspace(-12, 12 if sd > 0.1 else 200, 2_000_001)
         logs = stats.norm.logpdf(z) + stats.poisson.logpmf(count, np.exp(2 + mu + sd * z))
-        return np.log(integrate.trapezoid(np.exp(logs), z))
+        return special.logsumexp(logs) + np.log(z[1] - z[0])
 
     densities = measured(idioms.effect_for_each_row, counts, sd=sd)[0]
     np.testing.assert_allclose(densities, [*map(exact, counts, [*MU, *MU])], atol=1e-4)
@@ -151,6 +151,12 @@ def test_vectors_in_any_form_and_one_that_is_impossible():
         model.fit([0, 1], [votes[0], [9, 0, 0, 0]])
     with pytest.raises(ValueError, match="must have 4 entries, but has 3"):
         model.fit([0, 1], votes[:, :3])
+    with pytest.raises(ValueError, match="keep one order"):
+        model.fit([0, 1], pd.DataFrame(votes, columns=list("bacd")))
+    live = bb.Experiment(bb.Thompson(model), seed=0)
+    live.choose(3)
+    assert live.close_pending([10, 0, 0, 0]) == 3
+    assert live.log()["votes[0]"].tolist() == [10] * 3
 
 
 @extended
@@ -202,3 +208,41 @@ def test_an_unwrapped_angle_has_no_prior_to_draw_from():
     unwrapped = numpyro.handlers.reparam(idioms.angles, {"heading": CircularReparam()})
     with pytest.raises(bb.ModelError, match=r"'heading_unwrapped' .* improper prior"):
         bb.Model(lambda arm, reward=None: unwrapped(arm, reward), 3).environment()
+
+
+def test_a_count_may_be_shifted_and_an_affine_normal_stays_conjugate():
+    def visits(arm, y=None, scale=1):
+        sample("obs", dist.Poisson(jnp.exp(idioms.means())[arm]), obs=(y - 1) * scale)
+
+    densities, means = measured(visits, [1, 2, 9])
+    np.testing.assert_allclose(densities, stats.poisson.logpmf([0, 1, 8], np.exp(MU)))
+    np.testing.assert_allclose(means, np.exp(MU) + 1)
+    assert (
+        str(bb.Model(visits, 3).bound((0, 1, 2), None).checked.supports["y"])
+        == "whole numbers from 1 up"
+    )
+    with pytest.raises(bb.ModelError, match="may only add a whole number"):
+        bb.Model(visits, 3, {"scale": 2})
+    assert "conjugate" in repr(bb.Model(observing(lambda y: (y - 500) / 40), 3))
+
+
+@extended
+def test_an_outlier_draws_its_effect_far_out():
+    model = bb.Model(with_effect(dist.Normal(), lambda level: dist.Normal(level, 0.1)), 3)
+    table = model.fit([0] * 20, [30.0] + [0.0] * 19).summary()
+    np.testing.assert_allclose(
+        table.loc[0, ["mean", "sd"]], [30 / 21.01, (1.01 / 21.01) ** 0.5], atol=0.02
+    )
+
+
+@extended
+def test_censoring_of_a_logarithm():
+    def survival(arm, y=None):
+        logs = dist.Normal(idioms.worth(idioms.means()[arm]), 1)
+        sample("obs", dist.RightCensoredDistribution(logs, y >= 2.0), obs=jnp.log(y))
+
+    exact = stats.lognorm(1, 0, np.exp(MU))
+    expected = [exact.logpdf(1)[0], *exact.logsf(2)[1:]]
+    np.testing.assert_allclose(measured(survival, [1.0, 2, 2])[0], expected, rtol=1e-6)
+    log = drawn(survival, {"mu": np.zeros(3)})
+    assert (log.reward == 2).mean() == pytest.approx(stats.lognorm.sf(2, 1), abs=0.025)
