@@ -74,7 +74,7 @@ def read(given: dict[str, Any], support: Support) -> dict[str, np.ndarray]:
     else:
         raise TypeError(
             "Give rewards, or trials= and successes=, or count=, mean= and variance=, but "
-            f"this call has {' and '.join(given) or 'none of them'}."
+            f"the call was given {' and '.join(given) or 'none of them'}."
         )
     columns = {"count": count, "reward": mean[:, None], "variance": variance, "row": row}
     return {name: values[count > 0] for name, values in columns.items()}

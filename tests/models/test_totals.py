@@ -80,7 +80,7 @@ def test_weights_reach_an_approximate_engine_and_arviz():
         ({"reward": [1, 0], "weight": [1, 2, 3]}, "lengths differ"),
         ({"trials": [5, 5], "successes": [1, 6]}, "row 1 has 6 of 5"),
         ({"trials": 5, "successes": pd.Series({"b": 1, "a": 2})}, "indexed by arm"),
-        ({"reward": [1, 0], "trials": [5, 5]}, "this call has reward and trials"),
+        ({"reward": [1, 0], "trials": [5, 5]}, "given reward and trials"),
         ({}, "none of them"),
     ],
 )
