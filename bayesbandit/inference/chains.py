@@ -65,6 +65,7 @@ class _Chains:
         self.target, self.pool = target, pool
         self.rng, self.size = np.random.default_rng(key), target.coordinates.size
         self.is_smooth, self.percent = target.coordinates.choices[:, None] == 0, 0
+        self.spread = np.sqrt(self.size / 2) + 2  # a little over the log density's sd
         # A chunk costs the same however little of it is filled.
         self.chunk = _CHUNK if target.history.filled > _CHUNK // 2 else _SHORT_CHUNK
         self.bar = Progress(None, "Fitting", 100, lambda: self.percent)
@@ -114,8 +115,10 @@ class _Chains:
                 break
         else:
             raise NoStart
-        best = np.argsort(-points.density)[: min(_CHAINS, is_finite.sum())]
-        self.state = _taken(points, np.resize(best, _CHAINS))
+        # The very best may all lie in one mode, so any that are not lost may be taken.
+        wanted = min(max(_CHAINS, (~self._is_lost(points.density)).sum()), is_finite.sum())
+        ranks = np.arange(_CHAINS) * wanted // _CHAINS
+        self.state = _taken(points, np.argsort(-points.density)[ranks])
         if is_near and is_finite.all():
             self._retune(points)
         else:
@@ -130,11 +133,10 @@ class _Chains:
             window: Any = jax.tree.map(
                 lambda *each: np.stack(each, axis=-2), *(self._move(True) for _ in range(_WINDOW))
             )
-            # At equilibrium the log density has a variance of about half the dimension.
-            spread, heights = np.sqrt(self.size / 2) + 2, window.density[_WINDOW // 2 :].mean(0)
-            is_lost = heights < heights.max() - 6 * spread
+            heights = window.density[_WINDOW // 2 :].mean(axis=0)
+            is_lost = self._is_lost(heights)
             rise = window.density[_WINDOW // 2 :].mean() - window.density[: _WINDOW // 2].mean()
-            is_calm = max(rise, heights.mean() - level) < spread and not is_lost.any()
+            is_calm = max(rise, heights.mean() - level) < self.spread and not is_lost.any()
             calm = calm + 1 if is_calm else 0
             if calm == 3:
                 return
@@ -150,6 +152,9 @@ class _Chains:
             if calm < 2:
                 self._retune(jax.tree.map(lambda each: each.reshape(*each.shape[:-2], -1), window))
             level = self.state.density.mean()
+
+    def _is_lost(self, densities: np.ndarray) -> np.ndarray:
+        return densities < densities.max() - 6 * self.spread
 
     def _draw(self, count: int, may_give_up: bool) -> tuple[np.ndarray, float]:
         """Thin more and more, until even the slowest latent has enough effective draws.
@@ -200,8 +205,10 @@ class _Chains:
             np.int32(steps),
         )
 
+        device = jax.default_device.value
+
         def run(block: Evaluated, key: np.ndarray) -> Any:
-            with lanes.settings():
+            with lanes.settings(), jax.default_device(device):
                 return jax.device_get(_trajectory(*shared, block, key))
 
         # The first block runs alone, or both threads would compile it.
@@ -240,8 +247,7 @@ class _Chains:
         quarter = _POINTS // 4
         low, middle, high = np.quantile(framed, [0.16, 0.5, 0.84], axis=1)[..., None]
         noise = np.minimum((high - low) / 2, 1) * self.rng.uniform(-1, 1, (self.size, 2 * quarter))
-        nearest_zero = np.clip(0, low, np.maximum(high, 0 * (high - low > 30)))
-        near = middle + noise[:, :quarter], nearest_zero + noise[:, quarter:]
+        near = middle + noise[:, :quarter], np.maximum(low, 0) + noise[:, quarter:]
         return np.where(self.is_smooth, np.hstack([framed[:, : 2 * quarter], *near]), framed)
 
     def _converted(self, conversion: Any, vectors: np.ndarray) -> np.ndarray:

@@ -3,44 +3,24 @@
 With no words it runs all but those with "long" in their names.
 """
 
+import importlib
 import platform
 import sys
 
 import jax
 
 from bayesbandit.simulation.sizing import count_workers
-from tests.benchmarks import (
-    accelerator,
-    catalogue,
-    conjugate,
-    custom,
-    evidence,
-    fits,
-    live,
-    sizes,
-    structured,
-    trends,
-)
+
+MODULES = "accelerator catalogue conjugate custom evidence fits live sizes structured trends"
 
 print(
     f"Python {platform.python_version()}, JAX {jax.__version__}, "
     f"{jax.devices()[0].device_kind}, {count_workers()} thread(s)"
 )
 missed = 0
-for module in (
-    accelerator,
-    catalogue,
-    conjugate,
-    custom,
-    evidence,
-    fits,
-    live,
-    sizes,
-    structured,
-    trends,
-):
-    for benchmark in module.BENCHMARKS:
-        name = f"{module.__name__.rpartition('.')[2]}.{benchmark.__name__}"
+for module in MODULES.split():
+    for benchmark in importlib.import_module(f"tests.benchmarks.{module}").BENCHMARKS:
+        name = f"{module}.{benchmark.__name__}"
         if any(word in name for word in sys.argv[1:]) or not (sys.argv[1:] or "long" in name):
             print(f"\n{name}")
             for row in benchmark():
