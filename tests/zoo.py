@@ -313,12 +313,3 @@ def errors(posterior, data, reference):
     """The largest error of an arm's mean, in posterior sds, and of its sd, as a share."""
     table, sd = posterior.summary(data.at), reference.std(axis=0)
     return (abs(table["mean"] - reference.mean(axis=0)) / sd).max(), abs(table["sd"] / sd - 1).max()
-
-
-def as_simulated(model, data):
-    """SMC with as many particles as a simulation would give it."""
-    space = bb.spaces.TopK(1).prepare(len(model.labels))
-    shape = None if data.x is None else data.x.shape[1:]
-    rewards = model._bind(model.labels, shape, True).checked.supports
-    problem = bb.Problem(model.labels, space, rewards.get("reward", rewards), x_shape=shape)
-    return bb.SMC(model.belief(problem).engine.draws)

@@ -68,7 +68,7 @@ def long_accuracy():
                 for far in (False, True):
                     model, data, reference = zoo.prepared(name, far)
                     if engine == "simulation":
-                        inference = zoo.as_simulated(model, data)
+                        inference = bb.SMC(256)
                     posterior = model.fit(*data.rows(slice(None)), inference=inference)
                     errors.append(zoo.errors(posterior, data, reference))
             mean, sd = np.max(errors, axis=0)
