@@ -84,7 +84,9 @@ class _Chains:
         self._warm_up()
         were_split = False
         for attempt in range(_ATTEMPTS):
-            found, effective = self._draw(draws, may_give_up=attempt < _ATTEMPTS - 1)
+            # Tuning does nothing for discrete latents, which only need time.
+            may_give_up = attempt < _ATTEMPTS - 1 and bool(self.is_smooth.all())
+            found, effective = self._draw(draws, may_give_up)
             share, is_split = effective / (_EFFECTIVE_SHARE * draws), effective < _SPLIT
             if share >= 1 or (is_split and were_split) or self.gradients > _MOST_GRADIENTS:
                 break
@@ -182,7 +184,7 @@ class _Chains:
     def _move(self, adapts: bool) -> Evaluated:
         steps = int(np.clip(np.ceil(self.duration / self.step_size), 1, self.most_steps))
         self.state, chance = self._travel(self.state, self.step_size, steps)
-        self.gradients += steps
+        self.gradients += steps + int((~self.is_smooth).sum())
         if adapts:
             miss = chance - self.acceptance
             change = (

@@ -14,7 +14,7 @@ import bayesbandit as bb
 from tests.idioms import IDIOMS
 
 ARM, DAYS = np.arange(90) % 3, pd.DataFrame({"day": np.arange(90) // 9})
-IN_CI = ("spike_and_slab", "dirichlet_multinomial")
+IN_CI = ("spike_and_slab",)
 FITS_ONLY = ("flat_prior", "param")
 EACH = [
     pytest.param(name, marks=pytest.mark.extended if name in IN_CI else pytest.mark.slow)
