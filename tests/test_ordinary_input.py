@@ -196,7 +196,7 @@ def test_errors_give_the_row_and_the_real_fix():
             learn(*rows)
     with pytest.raises(ValueError, match=r"is text.*Name it"):
         model.fit([0], [1], {"region": ["north"]})
-    with pytest.raises(bb.ModelError, match="several parts. Add numpyro.deterministic"):
+    with pytest.raises(bb.ModelError, match=r"several parts. Add numpyro.deterministic"):
         bb.Model(vector, 2)
     with pytest.raises(ValueError, match="a column of its own"):
         bb.models.NormalNormal(arms=2).fit([0, 1], [[1, 2], [2, 3]])
