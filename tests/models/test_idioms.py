@@ -54,6 +54,7 @@ def assert_close(table, draws):
     np.testing.assert_allclose(table.sd, draws.std(0), rtol=0.2)
 
 
+@pytest.mark.filterwarnings("ignore:Continuous inference poorly handles circular")  # NumPyro's
 @pytest.mark.parametrize("name", EACH)
 def test_an_idiom(name):
     (model, x, reward), draws = prepared(name), reference(name)
