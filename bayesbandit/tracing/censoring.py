@@ -15,10 +15,14 @@ from bayesbandit.backend.lanes import graph
 from bayesbandit.tracing import distributions
 
 _ONE_SIDED = dist.LeftCensoredDistribution, dist.RightCensoredDistribution
-FAMILIES = (*_ONE_SIDED, dist.IntervalCensoredDistribution)
+_FAMILIES = (*_ONE_SIDED, dist.IntervalCensoredDistribution)
 
 _COPIES = ("convert_element_type", "broadcast_in_dim", "copy")
 _MIRRORED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt", "eq": "eq"}
+
+
+def is_censored(distribution: Any) -> bool:
+    return isinstance(distributions.unwrapped(distribution, masks=True), _FAMILIES)
 
 
 def censored(distribution_given: Callable[[Array], Any], drawn: Array) -> Array | None:

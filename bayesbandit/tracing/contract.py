@@ -31,6 +31,7 @@ from bayesbandit.tracing.program import (
     Source,
     is_weighted,
     log_density,
+    sample_sites,
 )
 from bayesbandit.tracing.signature import check_features
 
@@ -205,7 +206,7 @@ def _check_flags(program: Program) -> None:
         return
 
     def densities(program: Program, arm: Array, x: Array) -> list[Array]:
-        return [log_density(site) for site in _samples(program.run(plausible, arm, x)).values()]
+        return [log_density(site) for site in sample_sites(program.run(plausible, arm, x)).values()]
 
     for equation, _, outputs in graph.flatten(
         jax.make_jaxpr(densities)(program, *program.blank_rows(1))
@@ -239,7 +240,7 @@ def _sketch(
             site.name: jnp.zeros(rows, int if site.discrete else float) for site in program.observed
         }
         sites = program.run(plausible, *program.blank_rows(rows), rewards if with_rewards else None)
-        for name, site in _samples(sites).items():
+        for name, site in sample_sites(sites).items():
             support = site["fn"].support
             found[name] = _Seen(
                 site_shape(site),
@@ -251,7 +252,7 @@ def _sketch(
                 is_weighted(site),
                 type(distributions.unwrapped(site["fn"], masks=True)) is dist.ImproperUniform,
                 distributions.unwrapped(site["fn"], masks=True).has_enumerate_support,
-                isinstance(distributions.unwrapped(site["fn"], masks=True), censoring.FAMILIES),
+                censoring.is_censored(site["fn"]),
             )
         if EXPECTED not in sites and (
             close := difflib.get_close_matches(EXPECTED, sites, cutoff=0.9)
@@ -271,10 +272,6 @@ def _sketch(
             "wrap a table in jnp.asarray before indexing it by arm."
         ) from error
     return found, None if mean is None else mean.shape
-
-
-def _samples(sites: Sites) -> Sites:
-    return {name: site for name, site in sites.items() if site["type"] == "sample"}
 
 
 def _observed_names(source: Source, few: dict[str, _Seen], more: dict[str, _Seen]) -> list[str]:
@@ -368,7 +365,7 @@ def _probe(program: Program) -> Any:
 
     def evaluate(arm: Array, x: Array | None, reward: Any) -> dict[str, Any]:
         sites = program.sites(latents, arm, x, reward)
-        densities = {name: log_density(site) for name, site in _samples(sites).items()}
+        densities = {name: log_density(site) for name, site in sample_sites(sites).items()}
         priors = [densities[name].sum() for name in (*latents, *program.factors)]
         return {
             "expected reward of a row": program.row_means(sites),
@@ -387,7 +384,7 @@ def _probe(program: Program) -> Any:
 def _illegal_arguments(first: Sites, second: Sites) -> dict[tuple[str, str], Array]:
     """Whether each distribution's argument breaks its constraint whatever the latents are."""
     illegal = {}
-    for name, site in _samples(first).items():
+    for name, site in sample_sites(first).items():
         one, other = (distributions.unwrapped(s["fn"], masks=True) for s in (site, second[name]))
         for argument, constraint in one.arg_constraints.items():
             if argument in vars(one) and not constraints.is_dependent(constraint):

@@ -114,7 +114,7 @@ def misdrawn_sites(
 
     def is_misdrawn(name: str) -> Array:
         density = log_density(drawn[name] | {"scale": None}) if name in rewards else 0
-        own, is_censored = log_density(fitted[name]), _is_censored(fitted[name]["fn"])
+        own, is_censored = log_density(fitted[name]), censoring.is_censored(fitted[name]["fn"])
         if is_censored and program.censors and name in rewards:
             own, density = (log_density(_uncensored(sites[name])) for sites in (fitted, drawn))
             is_censored = fitted[name]["scale"] is not None
@@ -123,11 +123,7 @@ def misdrawn_sites(
     return jnp.stack([is_misdrawn(name) for name in program.likelihood_sites])
 
 
-def _is_censored(distribution: Any) -> bool:
-    return isinstance(distributions.unwrapped(distribution, masks=True), censoring.FAMILIES)
-
-
 def _uncensored(site: dict[str, Any]) -> dict[str, Any]:
-    if not _is_censored(site["fn"]):
+    if not censoring.is_censored(site["fn"]):
         return site
     return site | {"fn": distributions.unwrapped(site["fn"], masks=True).base_dist}

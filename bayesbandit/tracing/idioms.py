@@ -12,7 +12,14 @@ from bayesbandit.data import checks
 from bayesbandit.tracing import distributions, forms, marginal
 from bayesbandit.tracing.distributions import plausible, site_shape
 from bayesbandit.tracing.observing import Observation, steps_back, whole_shift
-from bayesbandit.tracing.program import EXPECTED, ModelError, Program, Sites, is_weighted
+from bayesbandit.tracing.program import (
+    EXPECTED,
+    ModelError,
+    Program,
+    Sites,
+    is_weighted,
+    sample_sites,
+)
 from bayesbandit.tracing.vectors import MOST_ENTRIES
 
 FEW, MORE = 5, 7
@@ -68,7 +75,7 @@ def _observing(
 
     def observed(reward: jax.Array, program: Program) -> dict[str, jax.Array]:
         given = program.replace(params=program.params | {argument: reward})
-        sites = _samples(given.run(plausible, *program.blank_rows(FEW)))
+        sites = sample_sites(given.run(plausible, *program.blank_rows(FEW)))
         discrete.update({name: site["fn"].support.is_discrete for name, site in sites.items()})
         return {name: jnp.asarray(s["value"]) for name, s in sites.items() if s["is_observed"]}
 
@@ -110,7 +117,7 @@ def _by_row(program: Program, rewards: list[str]) -> tuple[str | None, int]:
 
     def trace(program: Program) -> None:
         for rows in (FEW, MORE):
-            traces.append(_samples(program.run(plausible, *program.blank_rows(rows))))
+            traces.append(sample_sites(program.run(plausible, *program.blank_rows(rows))))
         few, more = traces
         names[:] = [
             name
@@ -173,7 +180,3 @@ def _has_fixed_support(reward: Any) -> bool:
     is_counted = type(distributions.unwrapped(reward)) in _SMOOTH
     bounds = (getattr(reward.support, end, 0) for end in ("lower_bound", "upper_bound"))
     return is_counted or all(isinstance(bound, int | float) for bound in bounds)
-
-
-def _samples(sites: Sites) -> Sites:
-    return {name: site for name, site in sites.items() if site["type"] == "sample"}

@@ -299,6 +299,10 @@ class _Flattening(Messenger):
             message.update(value=numpyro.sample(message["name"], prior), stop=True)
 
 
+def sample_sites(sites: Sites) -> Sites:
+    return {name: site for name, site in sites.items() if site["type"] == "sample"}
+
+
 def log_density(site: dict[str, Any]) -> Array:
     """The log density of a sample site's value, entry by entry."""
     density = distributions.log_prob(site["fn"], site["value"])
