@@ -26,7 +26,9 @@ def caught_up(belief: Particles, key: np.ndarray) -> Particles:
     plain = belief.replace(deferral=None, unabsorbed=None)
     if not belief.demanded:
         return plain
-    fit = automatic.by_chains(plain, key) if automatic.why_chains(plain) else _steered(belief, key)
+    # Rows that looked too many to weigh may have turned out to be repeats.
+    needs_chains = belief.deferral == "unweighed" or automatic.why_chains(plain)
+    fit = automatic.by_chains(plain, key) if needs_chains else _steered(belief, key)
     refitted = plain.replace(
         cloud=fit.cloud,
         state=fit.state,

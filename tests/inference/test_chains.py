@@ -212,3 +212,11 @@ def test_a_long_fit_shows_progress_and_can_be_interrupted(inference, monkeypatch
         STUDENT.fit(ARM, REWARD, inference=inference)
     assert "Fitting" in capsys.readouterr().err
     assert not [thread for thread in threading.enumerate() if "bayesbandit" in thread.name]
+
+
+@extended
+def test_many_rows_that_turn_out_to_be_repeats():
+    live = bb.Experiment(bb.Discounted(bb.Thompson(bb.Model(counts, 3)), 0.99999), seed=0)
+    arm = np.arange(1500) % 3
+    live.update(arm, 2 * arm + 1)
+    np.testing.assert_allclose(live.summary()["mean"], [1, 3, 5], atol=0.03)
